@@ -1,0 +1,53 @@
+"""Train a PyTorch model on Ray, and find its best learning rate, warm-up and EMA decay."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from raytrain.errors import (
+    DivergedError,
+    InputError,
+    RaytrainError,
+    StorageError,
+    WorkerError,
+)
+from raytrain.task import Task
+
+if TYPE_CHECKING:
+    from raytrain.api import fit, tune
+    from raytrain.config import Config
+    from raytrain.results import Run, Sweep, load
+
+__all__ = [
+    "Config",
+    "DivergedError",
+    "InputError",
+    "RaytrainError",
+    "Run",
+    "StorageError",
+    "Sweep",
+    "Task",
+    "WorkerError",
+    "fit",
+    "load",
+    "tune",
+]
+
+# Loaded on first use: every Ray actor and every `raytrain --help` imports this package.
+_LAZY = {
+    "fit": "api",
+    "tune": "api",
+    "Config": "config",
+    "Run": "results",
+    "Sweep": "results",
+    "load": "results",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'raytrain' has no attribute {name!r}")
+    return getattr(import_module(f"raytrain.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,98 @@
+"""`fit` and `tune`. Whatever can be refused is refused before torch or Ray is loaded."""
+
+import os
+import secrets
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raytrain.config import Config, SweepConfig, overlay, split_settings, validate
+from raytrain.errors import DivergedError, InputError
+from raytrain.recipe import defaults_of, identity_of, make_task
+from raytrain.task import Task
+
+if TYPE_CHECKING:
+    from raytrain.results import Run, Sweep
+    from raytrain.store.folder import Folder
+
+
+def fit(task: Task | type[Task] | str, **settings: Any) -> "Run":
+    """Train `task` and return the finished run. A `name` that was used before continues.
+
+    `task` is an instance, a class, a built-in name, "module:Class" or "file.py:Class". The
+    settings are the fields of `Config`; `**{"task.width": 128}` reaches the task's constructor.
+    """
+    task, _, config = _read(task, settings)
+
+    from raytrain.engine.continuation import check_continuation
+    from raytrain.results import Run
+    from raytrain.store.manifests import committed_steps
+    from raytrain.store.record import RUN, claim, stored, write_record
+
+    config, folder = _locate(task, config)
+    record, done = claim(folder, RUN), committed_steps(folder)
+    if record and done:
+        check_continuation(folder, record, done[0], identity_of(task), config)
+    else:  # an attempt that saved nothing has no claim on the name
+        write_record(folder, RUN, task=identity_of(task), config=stored(config), lengths={})
+
+    if config.workers == 0:
+        from raytrain.engine.local import train_here
+
+        train_here(task, config, folder)
+    else:
+        from raytrain.runtime.single_run import train_on_ray
+
+        train_on_ray(task, config, folder)
+
+    run = Run(folder)
+    if run.status == "diverged":
+        raise DivergedError(
+            f"{run.path} diverged: its gradients were not finite up to step {run.step}. Lower lr, "
+            "add warm-up, or look for NaN in the data, and start again under another name."
+        )
+    return run
+
+
+def tune(task: Task | type[Task] | str, **settings: Any) -> "Sweep":
+    """Search for the best settings of `task`. A `name` that was used before continues.
+
+    It takes the settings of `fit`, which every trial starts from, and those of `SweepConfig`.
+    """
+    own = {key: settings.pop(key) for key in SweepConfig.model_fields if key in settings}
+    validate(SweepConfig, own)
+    task, given, config = _read(task, settings)
+    usual = {k: v for k, v in defaults_of(task).items() if k in SweepConfig.model_fields}
+
+    from raytrain.search.sweep import run_sweep
+
+    config, folder = _locate(task, config)
+    return run_sweep(task, config, validate(SweepConfig, usual | own), given, folder)
+
+
+def _read(task: Any, settings: Mapping[str, Any]) -> tuple[Task, set[str], Config]:
+    """The task, the names of the settings that the user gave, and the checked settings."""
+    of_run, of_task = split_settings(settings)
+    # Importing the task loads torch, so a misspelt setting is looked for first.
+    validate(Config, of_run, partial=True)
+    task = make_task(task, of_task)
+    usual = {k: v for k, v in defaults_of(task).items() if k not in SweepConfig.model_fields}
+    try:
+        validate(Config, usual, partial=True)
+    except InputError as error:
+        raise InputError(f"In {type(task).__name__}.defaults: {error}") from None
+    return task, set(settings), validate(Config, overlay(usual, of_run))
+
+
+def _locate(task: Task, config: Config) -> tuple[Config, "Folder"]:
+    from raytrain.store.folder import Folder
+
+    storage = os.path.expanduser(config.storage)
+    if "://" not in storage and {"runtime_resources", "working_dir_files"} <= set(Path.cwd().parts):
+        # A submitted job starts in a copy of its files, which Ray deletes afterwards.
+        storage = os.path.join(os.path.expanduser("~/ray_results"), storage)
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    name = config.name or f"{type(task).__name__.lower()}-{stamp}"
+    root = Folder(storage)
+    return config.replace(name=name, storage=root.location), root / name

@@ -1,0 +1,74 @@
+"""The `raytrain` command."""
+
+import sys
+from typing import Annotated, Any
+
+from cyclopts import App, Parameter
+
+import raytrain
+from raytrain.config import Config, SweepConfig
+from raytrain.errors import InputError, RaytrainError
+from raytrain.settings_input import parse_words
+
+app = App(name="raytrain", help=raytrain.__doc__, help_format="plaintext")
+
+Words = Annotated[
+    str,
+    Parameter(
+        name="WORD",
+        allow_leading_hyphen=True,
+        help="A task (digits, module:Class or file.py:Class), TOML files, and key=value settings, "
+        "which win over the files. task.KEY=value reaches the task's constructor.",
+    ),
+]
+
+
+def _settings_help(*schemas: Any) -> str:
+    lines = ["Settings:"]
+    for schema in schemas:
+        for name, field in schema.model_fields.items():
+            default = "" if field.default in (None, []) else f"={field.default}".lower()
+            lines.append(f"  {name + default:<23}{field.description}")
+    return "\n".join(lines)
+
+
+@app.command(help_epilogue=_settings_help(Config))
+def fit(*words: Words) -> None:
+    """Train a task, as in: raytrain fit digits lr=3e-4 workers=2"""
+    task, settings = _task_and_settings(words)
+    run = raytrain.fit(task, **settings)
+
+    from raytrain.summaries import describe_run
+
+    print(describe_run(run))
+
+
+@app.command(help_epilogue=_settings_help(SweepConfig, Config))
+def tune(*words: Words) -> None:
+    """Find a task's best settings, as in: raytrain tune digits trials=32"""
+    task, settings = _task_and_settings(words)
+    sweep = raytrain.tune(task, **settings)
+
+    from raytrain.summaries import describe_sweep
+
+    print(describe_sweep(sweep))
+
+
+def _task_and_settings(words: tuple[str, ...]) -> tuple[str, dict[str, Any]]:
+    settings = parse_words(words)
+    if not isinstance(task := settings.pop("task", None), str):
+        raise InputError(
+            "Name a task: a built-in one such as digits, module:Class, file.py:Class, "
+            'or a TOML file with task = "..." in it.'
+        )
+    return task, settings
+
+
+def main() -> None:
+    try:
+        app()
+    except RaytrainError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)

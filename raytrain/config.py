@@ -1,0 +1,276 @@
+"""The one schema behind keyword arguments, TOML files and `key=value` overrides."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from raytrain.errors import InputError, did_you_mean
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d+", value):
+        return float(value)  # so that steps=1e4 is an integer
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_number), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
+Positive = Annotated[float, BeforeValidator(_number), Field(gt=0)]
+NonNegative = Annotated[float, BeforeValidator(_number), Field(ge=0)]
+Share = Annotated[NonNegative, Field(le=1)]
+Decay = Annotated[float, Field(gt=0, lt=1)]
+
+DEFAULT_STEPS = 1000
+
+# Settings that say the same thing in two ways. A later source displaces both with either.
+ALTERNATIVES = (("steps", "epochs"), ("warmup_steps", "warmup_share"), ("minimize", "maximize"))
+
+# Settings that say where and how fast a run goes. They may differ when it is continued.
+OPERATIONAL = frozenset(
+    {
+        "micro_batch_size",
+        "workers",
+        "gpus_per_worker",
+        "cpus_per_worker",
+        "gpu_type",
+        "loader_workers",
+        "compile",
+        "deterministic",
+        "log_every",
+        "eval_every",
+        "checkpoint_every",
+        "checkpoint_seconds",
+        "max_failures",
+        "check_split",
+        "name",
+        "storage",
+    }
+)
+
+
+def _setting(default: Any, description: str) -> Any:
+    return Field(default, description=description)
+
+
+class Config(BaseModel):
+    """The settings of one run. None stands for a default that depends on other settings."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    steps: Count | None = _setting(None, f"Length in optimizer steps. Unset: {DEFAULT_STEPS}.")
+    epochs: Positive | None = _setting(None, "Length in passes over the data, in place of steps.")
+    batch_size: Count = _setting(64, "Examples per optimizer step, over all workers together.")
+    micro_batch_size: Count | None = _setting(
+        None, "Examples per forward pass. Unset: an even share per worker."
+    )
+    lr: Positive = _setting(1e-3, "Peak learning rate.")
+    weight_decay: NonNegative = _setting(0.01, "AdamW's decay, applied to matrices only.")
+    clip_norm: Positive | None = _setting(1.0, "Largest gradient norm; none turns clipping off.")
+    warmup_steps: Whole | None = _setting(None, "Steps of linear warm-up. Unset: 0.")
+    warmup_share: Share | None = _setting(None, "Warm-up as a share of the run, not in steps.")
+    schedule: Literal["constant", "cosine", "linear", "wsd", "step"] = _setting(
+        "constant", "What follows warm-up: constant, cosine, linear, wsd or step."
+    )
+    lr_floor: Share = _setting(0.0, "The share of lr that a schedule decays to.")
+    decay_share: Annotated[Share, Field(gt=0)] = _setting(
+        0.2, "wsd: the last share of the run, over which the rate falls."
+    )
+    milestones: list[Count] | None = _setting(
+        None, "step: the steps at which the rate drops. Unset: 60% and 85% of the run."
+    )
+    milestone_factor: Share = _setting(0.1, "step: what each milestone multiplies the rate by.")
+    ema_decay: Decay | list[Decay] | Literal["auto"] | None = _setting(
+        None, "One decay, a list, or auto for several that suit the run's length."
+    )
+    workers: Whole | tuple[Count, Count] | None = _setting(
+        None,
+        "A number, or min:max. 0 runs in this process without Ray. "
+        "Unset: one per GPU (else 1) for fit, and 1 a trial for tune.",
+    )
+    gpus_per_worker: Share | None = _setting(
+        None, "0, 1, or a fraction for a run of one worker. Unset: 1 if the cluster has GPUs."
+    )
+    cpus_per_worker: Positive | None = _setting(
+        None, "CPUs that a worker reserves, and torch's threads. Unset: a share of the node."
+    )
+    gpu_type: str | None = _setting(None, "A Ray accelerator type, such as A100.")
+    loader_workers: Whole | None = _setting(
+        None, "Data-loading processes per worker. Unset: the spare CPUs on a GPU, else 0."
+    )
+    precision: Literal["auto", "fp32", "bf16"] = _setting(
+        "auto", "auto (bf16 autocast where the GPU has it), fp32 or bf16."
+    )
+    compile: bool = _setting(False, "Run the training loss through torch.compile.")
+    deterministic: bool = _setting(False, "Use deterministic kernels, for exact repeats on a GPU.")
+    seed: Annotated[Whole, Field(lt=2**32)] = _setting(0, "Seeds the model, the order and noise.")
+    log_every: Count | None = _setting(
+        None, "Steps between logs. Unset: 50, or eval_every if less."
+    )
+    eval_every: Count | None = _setting(None, "Steps between evaluations. Unset: a tenth of a run.")
+    checkpoint_every: Count | None = _setting(None, "Steps between checkpoints. Unset: by time.")
+    checkpoint_seconds: Positive | None = _setting(
+        None, "Seconds between checkpoints. Unset: 30, or 100 times what the last one took."
+    )
+    minimize: str | None = _setting(None, "The deciding metric. Unset: the task's, else val/loss.")
+    maximize: str | None = _setting(None, "The deciding metric, when higher is better.")
+    check_split: bool = _setting(True, "Refuse a loss that depends on how its batch is split.")
+    max_failures: Whole = _setting(10, "How often lost workers are replaced before giving up.")
+    name: str | None = _setting(None, "The folder in storage. A name used before continues.")
+    storage: str = _setting("~/ray_results", "A folder or URI that every node can reach.")
+
+    @field_validator("ema_decay", "milestones", mode="before")
+    @classmethod
+    def _split_commas(cls, value: Any) -> Any:
+        return value.split(",") if isinstance(value, str) and "," in value else value
+
+    @field_validator("milestones", mode="before")
+    @classmethod
+    def _one_milestone(cls, value: Any) -> Any:
+        return [value] if isinstance(value, int | str) and "," not in str(value) else value
+
+    @field_validator("workers", mode="before")
+    @classmethod
+    def _split_range(cls, value: Any) -> Any:
+        return value.split(":") if isinstance(value, str) and ":" in value else value
+
+    @field_validator("storage", mode="before")
+    @classmethod
+    def _accept_path(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("name")
+    @classmethod
+    def _one_folder(cls, name: str | None) -> str | None:
+        if name is not None and (not name.strip(". ") or re.search(r"[/\\\x00-\x1f]", name)):
+            raise ValueError("it must be one folder's name; put the path in storage")
+        return name
+
+    @field_validator("minimize", "maximize")
+    @classmethod
+    def _full_metric_name(cls, metric: str | None) -> str | None:
+        if metric is not None and not metric.startswith(("val/", "train/")):
+            raise ValueError(
+                f"a metric's name starts with val/ or train/, as in val/{metric.split('/')[-1]}"
+            )
+        return metric
+
+    @model_validator(mode="after")
+    def _consistent(self, info: ValidationInfo) -> Self:
+        for first, second in ALTERNATIVES:
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise ValueError(f"Set {first} or {second}, not both")
+        if isinstance(self.workers, tuple) and self.workers[0] > self.workers[1]:
+            low, high = self.workers
+            raise ValueError(f"workers={low}:{high} is reversed; write {high}:{low}")
+        if 0 < (self.gpus_per_worker or 0) < 1 and self.workers not in (None, 0, 1):
+            raise ValueError(
+                "Workers of one run cannot share a GPU: set workers=1, or gpus_per_worker=1"
+            )
+        partial = info.context and info.context["partial"]
+        if self.milestones is not None and self.schedule != "step" and not partial:
+            raise ValueError("milestones has no effect without schedule=step")
+        return self
+
+    @property
+    def decays(self) -> list[float]:
+        """The decays of the averages, without repeats."""
+        if isinstance(self.ema_decay, list):
+            return list(dict.fromkeys(self.ema_decay))
+        return [self.ema_decay] if isinstance(self.ema_decay, float) else []
+
+    @property
+    def metric(self) -> str:
+        """The name of the deciding metric."""
+        return self.maximize or self.minimize or "val/loss"
+
+    @property
+    def sign(self) -> int:
+        """Turns the deciding metric into a cost, for which lower is better."""
+        return -1 if self.maximize else 1
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some settings changed, unchecked."""
+        return self.model_copy(update=changes)
+
+
+class SweepConfig(BaseModel):
+    """The settings that only `tune` has."""
+
+    model_config = Config.model_config
+
+    trials: Count | None = _setting(None, "Settings to try. Unset: 16, or each point of a grid.")
+    space: Any = _setting("default", "A name in tune_spaces/, a TOML file, or a dict of domains.")
+    scheduler: Any = _setting("halving", "halving, pbt, none, or a Ray Tune scheduler.")
+    searcher: Any = _setting(None, "A Ray Tune searcher, in place of the default search.")
+    tune_callbacks: list[Any] = _setting([], "Ray Tune callbacks.")
+    concurrency: Count | None = _setting(None, "Most trials at once. Unset: what the cluster fits.")
+    max_seconds: Positive | None = _setting(None, "A limit on the sweep's wall time.")
+
+
+def overlay(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge sources of settings, later ones winning."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for pair in ALTERNATIVES:
+            if any(layer.get(key) is not None for key in pair):
+                merged = {key: value for key, value in merged.items() if key not in pair}
+        if layer.get("schedule", "step") != "step":
+            merged.pop("milestones", None)
+        merged.update(layer)
+    return merged
+
+
+def with_settings(config: Config, settings: Mapping[str, Any]) -> tuple[Config, dict[str, Any]]:
+    """`config` under a trial's settings, checked; and those of them that belong to the task."""
+    of_run, of_task = split_settings(settings)
+    return validate(Config, overlay(dict(config), of_run)), of_task
+
+
+def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings of the run, and the task's constructor arguments."""
+    of_task = {k.removeprefix("task."): v for k, v in settings.items() if k.startswith("task.")}
+    return {k: v for k, v in settings.items() if not k.startswith("task.")}, of_task
+
+
+def validate(schema: type[BaseModel], values: Mapping[str, Any], partial: bool = False) -> Any:
+    """An instance of `schema`, or an `InputError` that names each bad setting.
+
+    `partial` values are one source among several, so what they need may come from another.
+    """
+    known = [*Config.model_fields, *SweepConfig.model_fields]
+    for key in values.keys() - schema.model_fields.keys():
+        if key in SweepConfig.model_fields:
+            raise InputError(f"{key!r} is a setting of tune, not of a single run.")
+        hint = did_you_mean(_OTHER_NAMES.get(key, key), known)
+        raise InputError(f"Unknown setting {key!r}.{hint or ' `raytrain fit --help` lists them.'}")
+    try:
+        return schema.model_validate(dict(values), context={"partial": partial})
+    except ValidationError as error:
+        problems: dict[Any, str] = {}
+        for problem in error.errors():
+            key = problem["loc"][0] if problem["loc"] else None
+            reason = problem["msg"].removeprefix("Value error, ")
+            if isinstance(key, str):
+                reason = f"Bad setting {key}={values[key]!r}: {reason[0].lower()}{reason[1:]}. "
+                reason += f"({schema.model_fields[key].description})"
+            # Of a union's alternatives, the one that got as far as a range says the most.
+            if key not in problems or problem["type"].startswith(("greater", "less")):
+                problems[key] = reason if key else f"{reason}."
+        raise InputError("\n".join(problems.values())) from None
+
+
+_OTHER_NAMES = {"learning_rate": "lr", "ema": "ema_decay", "max_steps": "steps"}

@@ -1,0 +1,1 @@
+"""Training itself. It uses torch and knows nothing of Ray."""

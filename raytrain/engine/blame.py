@@ -1,0 +1,44 @@
+"""Telling a fault in the task from a lost peer."""
+
+import contextlib
+import os
+import traceback
+from collections.abc import Iterator
+
+import torch.distributed as dist
+
+from raytrain.errors import RaytrainError, WorkerError
+
+
+@contextlib.contextmanager
+def tagged_errors(rank: int) -> Iterator[None]:
+    """Turn what a retry would only repeat into a `RaytrainError`. A lost peer's error passes."""
+    try:
+        yield
+    except RaytrainError:
+        raise
+    except (Exception, SystemExit) as error:
+        if _comes_from_a_lost_peer(error):
+            raise
+        raise WorkerError(f"The task raised an error on rank {rank}:\n{_trace(error)}") from None
+
+
+def _comes_from_a_lost_peer(error: BaseException) -> bool:
+    if isinstance(error, dist.DistError):
+        return True
+    # gloo's errors have no class of their own, but they name its source file.
+    return isinstance(error, RuntimeError) and "gloo/transport/" in str(error)
+
+
+def _trace(error: BaseException) -> str:
+    """The traceback from the first frame that is neither raytrain's nor a library's."""
+    frame = error.__traceback__
+    package = os.path.dirname(os.path.dirname(__file__))
+    while frame is not None:
+        file = frame.tb_frame.f_code.co_filename
+        library = file.startswith((package + os.sep, os.path.dirname(os.__file__)))
+        if not (library or "site-packages" in file):
+            break
+        frame = frame.tb_next
+    shown = frame or error.__traceback__
+    return "".join(traceback.format_exception(type(error), error, shown)).rstrip()

@@ -1,0 +1,86 @@
+"""Whether a name that was used before may be continued with these settings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from raytrain.config import OPERATIONAL, Config
+from raytrain.engine.schedule import rate_factor, resolve
+from raytrain.errors import InputError
+from raytrain.store.folder import Folder
+from raytrain.store.record import stored
+
+# Compared through the rates that they give, or only once the worker has resolved them.
+_LENGTH = frozenset({"steps", "epochs", "warmup_share"})
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """A line for each key whose value changed."""
+    return [
+        f"  {prefix}{key}: was {before.get(key)!r}, now {now.get(key)!r}"
+        for key in {**before, **now}
+        if before.get(key) != now.get(key)
+    ]
+
+
+def task_differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    # A constructor may gain or lose an argument between two sittings; the source's hash shows that.
+    shared = {key: now["settings"].get(key, value) for key, value in before["settings"].items()}
+    return differences({"task": before["class"]}, {"task": now["class"]}) + differences(
+        before["settings"], shared, "task."
+    )
+
+
+def refuse_if_any(folder: Folder, changes: list[str]) -> None:
+    if changes:
+        raise InputError(
+            f"Cannot continue {folder}, which was started differently:\n"
+            + "\n".join(changes)
+            + "\nPut these back, or choose another name."
+        )
+
+
+def check_continuation(
+    folder: Folder,
+    record: Mapping[str, Any],
+    done: int,
+    task: Mapping[str, Any],
+    config: Config,
+    steps: int | None = None,
+    lengths: Mapping[str, int] | None = None,
+) -> None:
+    """Raise unless `config` continues the run that `record` describes after `done` steps.
+
+    The driver calls this first, and a worker again once it knows `steps` and the data's `lengths`.
+    """
+    before = Config(**record["config"])
+    length_known = steps is not None or config.epochs is None
+    now = resolve(config, steps if length_known else before.steps, before)
+    ignored = OPERATIONAL | _LENGTH | {"ema_decay", "minimize", "maximize"}
+
+    def comparable(config: Config) -> dict[str, Any]:
+        settings = {key: value for key, value in stored(config).items() if key not in ignored}
+        return settings | {"ema_decay": config.decays}
+
+    changes = task_differences(record["task"], task)
+    changes += differences(comparable(before), comparable(now))
+    if now.minimize or now.maximize:
+        goals = [{"minimize": c.minimize, "maximize": c.maximize} for c in (before, now)]
+        changes += differences(*goals)
+    if lengths is not None:
+        changes += differences(record["lengths"], lengths, "examples in ")
+    refuse_if_any(folder, changes)
+
+    assert now.steps is not None
+    if now.steps == before.steps:
+        return
+    if now.steps <= done:
+        raise InputError(
+            f"{folder} has already done {done} steps, so it cannot end at steps={now.steps}. "
+            f"Keep steps={before.steps} or raise it, or choose another name."
+        )
+    if any(rate_factor(before, i) != rate_factor(now, i) for i in reversed(range(done))):
+        raise InputError(
+            f"Cannot change {folder} from steps={before.steps} to {now.steps}: under "
+            f"schedule={now.schedule}, the {done} steps already done would have had other learning "
+            f"rates. Keep steps={before.steps}, or choose another name."
+        )

@@ -1,0 +1,188 @@
+"""Scoring the live weights and each average on every validation example, once."""
+
+import contextlib
+import math
+import statistics
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from raytrain.config import Config
+from raytrain.engine.loading import Source
+from raytrain.engine.losses import WeightedMeans, read_terms, to_host
+from raytrain.engine.model import eval_mode
+from raytrain.engine.nested import map_tensors
+from raytrain.engine.seeds import derive, seed_all
+from raytrain.engine.step import Learner
+from raytrain.engine.stream import Piece, cut, largest_micro_batch
+from raytrain.engine.workbench import Workbench, state_kept
+from raytrain.errors import InputError, did_you_mean
+from raytrain.task import defines
+
+Scores = dict[float | None, dict[str, float]]
+"""Metrics by decay, with None for the live weights."""
+
+
+def best_of(scores: Scores, config: Config) -> tuple[float | None, float] | None:
+    """The decay with the best finite deciding metric, and that value. Ties go to the first."""
+    values = [(decay, metrics.get(config.metric, math.nan)) for decay, metrics in scores.items()]
+    finite = [(decay, value) for decay, value in values if math.isfinite(value)]
+    return min(finite, key=lambda pair: config.sign * pair[1], default=None)
+
+
+def flatten(scores: Scores) -> dict[str, float]:
+    return {
+        name if decay is None else f"ema_{decay}/{name}": value
+        for decay, metrics in scores.items()
+        for name, value in metrics.items()
+    }
+
+
+def unknown_metric(config: Config, known: Mapping[str, Any]) -> InputError:
+    return InputError(
+        f"The deciding metric {config.metric!r} is not one that this task reports."
+        f"{did_you_mean(config.metric, known)} Set minimize or maximize to one of: "
+        f"{', '.join(sorted(known))}."
+    )
+
+
+class Evaluator:
+    def __init__(self, bench: Workbench, learner: Learner, config: Config, processes: int) -> None:
+        self._bench, self._task, self._group = bench, bench.task, bench.group
+        self._learner, self._config, self._processes = learner, config, processes
+        self._batch_size = largest_micro_batch(config, bench.group.size)
+        self._has_figures = defines(bench.task, "evaluate") or defines(bench.task, "metrics")
+
+    def run(self) -> Scores:
+        """The same on every rank."""
+        if not self._bench.validation:
+            return {}
+        decays = [None, *self._config.decays]
+        scores = {decay: self._measure(decay, figures=False) for decay in decays}
+        if self._has_figures:
+            # Figures may need costly generation: unless they decide, one average is enough.
+            if self._config.metric in scores[None]:
+                best = best_of({decay: scores[decay] for decay in decays[1:]}, self._config)
+                decays = [None, best[0]] if best else [None]
+            for decay in decays:
+                scores[decay] |= self._measure(decay, figures=True)
+        return scores
+
+    def check_metric(self) -> None:
+        """Fail at the start, not at the first evaluation, if the deciding metric never comes."""
+        known = self._measure(None, figures=False, most=self._batch_size * self._group.size)
+        if self._config.metric in known:
+            return
+        # A key may come from some batches only, and figures need a whole set.
+        known = self._measure(None, figures=False)
+        if self._has_figures and self._config.metric not in known:
+            known |= self._measure(None, figures=True)
+        if self._config.metric not in known:
+            raise unknown_metric(self._config, known)
+
+    def previews(self, decay: float | None) -> dict[str, Any]:
+        """The task's pictures and text for the first validation batch."""
+        source = (self._bench.validation or [self._bench.train])[0]
+        piece = Piece(self._task.step, 0, np.arange(min(self._batch_size, len(source))))
+        with self._weights(decay):
+            ((_, batch),) = self._batches(source, [piece], "preview")
+            shown = self._task.preview(self._learner.model, batch)
+        if not isinstance(shown, Mapping):
+            raise InputError("preview() must return a dict of named strings and images.")
+        return map_tensors(lambda t: t.float().cpu() if t.is_floating_point() else t.cpu(), shown)
+
+    def _measure(
+        self, decay: float | None, figures: bool, most: int | None = None
+    ) -> dict[str, float]:
+        measure = self._figures if figures else self._losses
+        with self._weights(decay):
+            sets = {s.name: measure(s, self._pieces(s, most)) for s in self._bench.validation}
+        metrics = {f"{name}/{key}": value for name, of in sets.items() for key, value in of.items()}
+        for key in next(iter(sets.values())):  # val/<key> is the plain mean over named sets
+            if all(key in of_set for of_set in sets.values()):
+                metrics[f"val/{key}"] = statistics.mean(of_set[key] for of_set in sets.values())
+        return metrics
+
+    @contextlib.contextmanager
+    def _weights(self, decay: float | None) -> Iterator[None]:
+        learner = self._learner
+        with eval_mode(learner.model), state_kept(self._task):
+            learner.buffers.remember()
+            with learner.averages.swapped_in(decay), learner.autocast():
+                yield
+            learner.buffers.restore()
+
+    def _pieces(self, source: Source, most: int | None) -> list[Piece]:
+        """This rank's batches: a contiguous run, so that rank order is the dataset's order."""
+        parts = cut(np.arange(min(len(source), most or len(source))), self._batch_size, 1)
+        rank, size = self._group.rank, self._group.size
+        first, last = (math.ceil(len(parts) * r / size) for r in (rank, rank + 1))
+        return [Piece(self._task.step, number, parts[number]) for number in range(first, last)]
+
+    def _batches(
+        self, source: Source, pieces: list[Piece], use: str
+    ) -> Iterator[tuple[Piece, Any]]:
+        seed, device = self._config.seed, self._group.device
+        processes = min(self._processes, len(pieces) - 1) if pieces else 0
+        for piece, batch in source.batches(pieces, seed, device, processes):
+            seed_all(derive(seed, use, source.name, piece.number), device)
+            yield piece, batch
+
+    def _losses(self, source: Source, pieces: list[Piece]) -> dict[str, float]:
+        terms = [
+            read_terms(self._task.loss(self._learner.model, batch), len(piece.indices))
+            for piece, batch in self._batches(source, pieces, "loss")
+        ]
+        means = WeightedMeans()
+        means.add(self._group.concatenate(to_host(terms)))
+        return means.means()
+
+    def _figures(self, source: Source, pieces: list[Piece]) -> dict[str, float]:
+        task, model, group = self._task, self._learner.model, self._group
+        batches = self._batches(source, pieces, "predict")
+        seed_all(derive(self._config.seed, "figures", source.name), group.device)
+        if defines(task, "evaluate"):
+            figures = task.evaluate(model, (batch for _, batch in batches))
+            return group.share(_numbers(figures, "evaluate") if group.rank == 0 else None)
+        # Copies, because pickling a view would send all of the tensor that it looks into.
+        outputs = group.concatenate(
+            (len(piece.indices), map_tensors(_own_host_copy, task.predict(model, batch)))
+            for piece, batch in batches
+        )
+        if group.rank != 0:
+            return group.share(None)
+        predictions = [one for count, output in outputs for one in _per_example(output, count)]
+        seed_all(derive(self._config.seed, "metrics", source.name), group.device)
+        return group.share(_numbers(task.metrics(predictions), "metrics"))
+
+
+def _own_host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype  # NumPy lacks bf16
+    return tensor.to("cpu", dtype, copy=True)
+
+
+def _per_example(output: Any, count: int) -> list[Any]:
+    """A list, tensor or array holds one item for each example; a dict or tuple holds columns."""
+    if isinstance(output, Mapping):
+        rows = zip(*(_per_example(column, count) for column in output.values()), strict=True)
+        return [dict(zip(output, row, strict=True)) for row in rows]
+    if isinstance(output, tuple):
+        return list(zip(*(_per_example(column, count) for column in output), strict=True))
+    sized = isinstance(output, list) or getattr(output, "ndim", 0) > 0
+    if not sized or len(output) != count:
+        found = f"{len(output)} outputs" if sized else f"a single {type(output).__name__}"
+        raise InputError(
+            f"predict() must give one output for each example, but gave {found} for {count}."
+        )
+    return list(output)
+
+
+def _numbers(figures: Any, method: str) -> dict[str, float]:
+    try:
+        return {str(name): float(value) for name, value in figures.items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        raise InputError(
+            f"{method}() must return a dict of single numbers, not {figures!r:.200}."
+        ) from None

@@ -1,0 +1,59 @@
+"""What a sweep asks of a worker, and what it hears back. Light enough for any actor to import."""
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from raytrain.errors import InputError
+
+if TYPE_CHECKING:
+    from raytrain.config import Config
+    from raytrain.recipe import Recipe
+
+
+class Plan(NamedTuple):
+    """What all of a sweep's trials share."""
+
+    recipe: "Recipe"
+    config: "Config"
+    storage: str
+
+
+class Job(NamedTuple):
+    """Train a trial from its newest checkpoint."""
+
+    trial: int
+    settings: dict[str, Any]
+    until: float = 1.0
+    """The share of the run to reach."""
+    step: int | None = None
+    """Where the trial's last job ended, if its folder has not been changed since."""
+    report_seconds: float = math.inf
+    """Come back early, at the first evaluation after this long."""
+    deadline: float = math.inf
+    """Come back early, as soon as possible after this `time.time()`."""
+
+
+class Report(NamedTuple):
+    step: int = 0
+    steps: int = 0
+    steps_trained: int = 0
+    seconds: float = 0.0
+    arrived: bool = True
+    """Whether it got as far as it was asked to."""
+    diverged: bool = False
+    warming_up: bool = False
+    score: float | None = None
+    ema_decay: float | None = None
+    present_score: float | None = None
+    """The best of the live weights and the averages at this very step."""
+    metrics: dict[str, float] = {}  # noqa: RUF012
+    error: str | None = None
+    bad_input: bool = False
+    cancelled: bool = False
+    """The sweep is ending, and nothing else in this report holds."""
+    out_of_time: bool = False
+    """It came back early because of the deadline."""
+
+    @classmethod
+    def failure(cls, error: Exception) -> "Report":
+        return cls(error=str(error), bad_input=isinstance(error, InputError))

@@ -1,0 +1,139 @@
+"""Turning indices into batches on the device."""
+
+import io
+import pickle
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+from raytrain.engine.nested import map_tensors
+from raytrain.engine.seeds import derive, seed_all
+from raytrain.engine.stream import Piece
+from raytrain.errors import InputError
+from raytrain.task import Task, defines
+
+_MOST_BYTES_TO_STACK = 2**28
+
+
+class Source:
+    """One dataset. Data that is already in memory is indexed a whole batch at a time."""
+
+    def __init__(self, task: Task, dataset: Any, name: str) -> None:
+        call = f"dataset({name.partition('/')[0]!r})"
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(
+            dataset, torch.utils.data.IterableDataset | str
+        ):
+            found = "None" if dataset is None else f"a {type(dataset).__name__}"
+            raise InputError(
+                f"{call} gave {found}, which cannot be indexed. Return something with __len__ and "
+                "__getitem__, such as a list or a TensorDataset (not a DataLoader or a generator)."
+            )
+        if len(dataset) == 0:
+            fix = "" if name == "train" else ", or return None to train without validation"
+            raise InputError(f"{call} is empty ({name}). Check the data's path and filters{fix}.")
+        self.name, self.dataset, self._task = name, dataset, task
+        self._columns = None if defines(task, "collate") else _as_columns(task, dataset)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def load(self, piece: Piece, seed: int) -> Any:
+        if self._columns is not None:
+            indices = torch.from_numpy(piece.indices)
+            return map_tensors(lambda column: column[indices], self._columns)
+        # Validation is the same at every step; training draws anew.
+        step = piece.step if self.name == "train" else 0
+        seed_all(derive(seed, "data", self.name, step, piece.number))
+        if fetch := getattr(self.dataset, "__getitems__", None):
+            return self._task.collate(fetch(piece.indices.tolist()))
+        return self._task.collate([self.dataset[i] for i in piece.indices.tolist()])
+
+    def batches(
+        self, pieces: Iterable[Piece], seed: int, device: torch.device, processes: int = 0
+    ) -> Iterator[tuple[Piece, Any]]:
+        """Each piece with its batch. Loader processes change the speed, never the content."""
+        loaded: Iterable[tuple[Piece, Any]]
+        if processes and self._columns is None:
+            loaded = DataLoader(
+                _ByPiece(self, self._task, seed),
+                sampler=pieces,
+                batch_size=None,
+                collate_fn=lambda loaded: loaded,
+                num_workers=processes,
+                prefetch_factor=4,
+                pin_memory=device.type == "cuda",
+                multiprocessing_context="fork",  # a task from a notebook cannot be imported anew
+                generator=torch.Generator(),
+            )
+        else:
+            loaded = ((piece, self.load(piece, seed)) for piece in pieces)
+        for piece, batch in loaded:
+            yield piece, _to_device(batch, device)
+
+    def collate(self, examples: list[Any], device: torch.device) -> Any:
+        return _to_device(self._task.collate(examples), device)
+
+    @cached_property
+    def can_fork(self) -> bool:
+        """False if the dataset holds an open file or a GPU tensor, which copies cannot share."""
+        try:
+            _HandleFinder(io.BytesIO()).dump(self.dataset)
+        except Exception:
+            return False
+        return True
+
+
+class _ByPiece(torch.utils.data.Dataset[Any]):
+    def __init__(self, source: Source, task: Task, seed: int) -> None:
+        self._source, self._task, self._seed = source, task, seed
+
+    def __getitem__(self, piece: Piece) -> tuple[Piece, Any]:
+        self._task.step = piece.step  # in the loader's own copy of the task
+        return piece, self._source.load(piece, self._seed)
+
+
+class _HandleFinder(pickle.Pickler):
+    """Pickling fails on open handles. Bulk data and code are passed over."""
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, torch.Tensor) and value.device.type != "cpu":
+            raise pickle.PicklingError("a tensor on a device")
+        passed = torch.Tensor | np.ndarray | str | bytes | type | type(_as_columns)
+        return 0 if isinstance(value, passed) else None
+
+
+def _to_device(batch: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return batch
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+
+def _as_columns(task: Task, dataset: Any) -> Any:
+    """The whole dataset as one collated batch, if indexing it is known to be only a look-up."""
+    if type(dataset) is TensorDataset:
+        return list(dataset.tensors)
+    if type(dataset) is torch.Tensor:
+        return dataset
+    if type(dataset) is Subset and type(dataset.dataset) is TensorDataset:
+        indices = torch.as_tensor(dataset.indices)
+        if _row_bytes(dataset[0]) * len(dataset) <= _MOST_BYTES_TO_STACK:
+            return [tensor[indices] for tensor in dataset.dataset.tensors]
+    if type(dataset) in (list, tuple, np.ndarray):
+        try:
+            if _row_bytes(task.collate([dataset[0]])) * len(dataset) <= _MOST_BYTES_TO_STACK:
+                return task.collate(list(dataset))
+        except (TypeError, RuntimeError, KeyError):  # text or uneven shapes: example by example
+            return None
+    return None
+
+
+def _row_bytes(row: Any) -> int:
+    if isinstance(row, torch.Tensor):
+        return row.nbytes
+    if isinstance(row, dict | list | tuple):
+        return sum(map(_row_bytes, row.values() if isinstance(row, dict) else row))
+    raise TypeError("not a tensor")

@@ -1,0 +1,99 @@
+"""Building the user's model, and the precision and modes that it runs in."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from raytrain.config import Config
+from raytrain.engine.seeds import seed_all
+from raytrain.errors import InputError
+from raytrain.task import Task
+
+Autocast = Callable[[], contextlib.AbstractContextManager[Any]]
+
+_HALF = (torch.float16, torch.bfloat16)
+
+
+def build_model(task: Task, config: Config, device: torch.device) -> tuple[nn.Module, str]:
+    """The model on its device in training mode, and the precision that it will run in."""
+    seed_all(config.seed, device)
+    model = task.model()
+    _check(model)
+    model.to(device)
+    bf16 = config.precision == "bf16"
+    if config.precision == "auto" and device.type == "cuda":
+        bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif config.precision == "auto":  # a half-precision model expects half-precision inputs
+        bf16 = any(p.dtype in _HALF for p in model.parameters())
+
+    # A half-precision weight would round small updates away. Frozen ones may stay small on a GPU.
+    keep_frozen = bf16 and device.type == "cuda"
+    for module in model.modules():
+        parameters = list(module.parameters(recurse=False))
+        if not keep_frozen or any(p.requires_grad for p in parameters):
+            for tensor in (*parameters, *module.buffers(recurse=False)):
+                if tensor.dtype in _HALF:
+                    tensor.data = tensor.data.float()
+
+    kept_in_eval = [module for child in model.children() for module in _meant_for_eval(child)]
+    model.train()
+    for module in kept_in_eval:
+        module.eval()
+    return model, "bf16" if bf16 else "fp32"
+
+
+def autocast_for(config: Config, device: torch.device) -> Autocast:
+    if config.precision != "bf16":
+        return contextlib.nullcontext
+    return partial(torch.autocast, device.type, torch.bfloat16)
+
+
+def _meant_for_eval(module: nn.Module) -> Iterator[nn.Module]:
+    """Frozen parts and single layers that are in eval mode.
+
+    A trainable pretrained network is not one of them: it only arrives in eval mode.
+    """
+    children = list(module.children())
+    if not module.training:
+        if not children or not any(p.requires_grad for p in module.parameters()):
+            yield module
+            return
+        if not any(inner.training for inner in module.modules()):
+            children = [child for child in children if _is_frozen(child)]
+    for child in children:
+        yield from _meant_for_eval(child)
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    parameters = list(module.parameters())
+    return bool(parameters) and not any(p.requires_grad for p in parameters)
+
+
+def _check(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model() must return an nn.Module, not {type(model).__name__}.")
+    if any(nn.parameter.is_lazy(p) for p in model.parameters()):
+        raise InputError("The model has lazy layers. Run one forward pass in model() to size them.")
+    if not any(p.requires_grad for p in model.parameters()):
+        raise InputError("The model has no trainable parameters.")
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+            raise InputError(f"Sparse gradients are not supported: give {name} sparse=False.")
+
+
+@contextlib.contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients; afterwards every submodule has its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train()  # a module's own train() may do more than set the flag
+        for module, training in modes:
+            module.training = training

@@ -1,0 +1,32 @@
+"""Tensors inside any nesting of mappings, dataclasses, tuples and lists."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """The same structure, of the same types, with `function` applied to each tensor."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, Mapping):
+        mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        for key, item in value.items():
+            mapped[key] = map_tensors(function, item)
+        return mapped
+    if isinstance(value, torch.nn.utils.rnn.PackedSequence):  # its batch sizes stay on the host
+        return value._make(
+            [function(value.data), value.batch_sizes, *map_tensors(function, list(value[2:]))]
+        )
+    if isinstance(value, tuple | list):
+        items = [map_tensors(function, item) for item in value]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        clone = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(clone, field.name, map_tensors(function, getattr(value, field.name)))
+        return clone
+    return value

@@ -1,0 +1,43 @@
+"""Randomness that depends on where in the run it is drawn, not on what was drawn before."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import xxhash
+
+
+def derive(*address: object) -> int:
+    """A seed for an address such as (seed, "model", step, micro-batch)."""
+    return xxhash.xxh3_64_intdigest(repr(address).encode())
+
+
+def seed_all(seed: int, device: torch.device | None = None) -> None:
+    """Seed Python, NumPy and torch. `torch.manual_seed` is slow enough to show in a small step."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def torch_state(device: torch.device) -> list[bytes]:
+    """Changes whenever something is drawn from torch's global generators."""
+    states = [torch.get_rng_state()]
+    if device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(device))
+    return [state.numpy().tobytes() for state in states]
+
+
+@contextlib.contextmanager
+def preserved(device: torch.device) -> Iterator[None]:
+    """Put the global generators back afterwards."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -1,0 +1,131 @@
+"""Noticing a loss whose value depends on how its batch is split."""
+
+import copy
+import math
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from raytrain.config import Config
+from raytrain.engine import seeds
+from raytrain.engine.losses import read_terms
+from raytrain.engine.model import Autocast
+from raytrain.engine.nested import map_tensors
+from raytrain.engine.stream import cut, largest_micro_batch
+from raytrain.engine.workbench import TaskSnapshot, Workbench
+
+MESSAGE = (
+    "The loss depends on how the batch is split: {finding}. If it is a mean over tokens or masked "
+    "positions, return their number too, as {{'loss': loss, 'weight': mask.sum()}}. If it is a "
+    "sum, return a mean. If examples are meant to interact within a micro-batch, set "
+    "check_split=false."
+)
+
+_EXAMPLES = 8
+# Far above rounding, and above a ReLU that rounding has flipped.
+_GRADIENT_TOLERANCE = 0.03
+_VALUE_TOLERANCE = 1e-4
+
+
+class _Inconclusive(Exception):
+    """The loss is random, so two values of it cannot be compared."""
+
+
+def split_dependence(
+    bench: Workbench, model: nn.Module, autocast: Autocast, config: Config
+) -> str | None:
+    """What shows that the loss of a few examples is not the weighted mean of its parts' losses.
+
+    It works on a copy of the model in eval mode, which turns dropout and BatchNorm off, and puts
+    the task back as it was.
+    """
+    if any(_always_uses_batch_statistics(module) for module in model.modules()):
+        return None
+    indices = np.arange(_EXAMPLES)
+    # Pairs, since a batch of one breaks code that squeezes, unless the run has such batches too.
+    parts = cut(indices, min(2, largest_micro_batch(config, bench.group.size)), 1)
+    snapshot = TaskSnapshot(bench.task)
+    try:
+        frozen = {id(p): p for p in model.parameters() if not p.requires_grad}
+        probe = _Probe(bench, copy.deepcopy(model, frozen).eval(), autocast)
+        # cuDNN has no backward pass for an RNN in eval mode, and rounds convolutions to TF32.
+        with torch.backends.cudnn.flags(enabled=False):
+            whole = probe.measure([indices])
+            if probe.differ(whole, probe.measure([indices[::-1].copy()])):
+                return None  # noise from a generator of the task's own
+            split = probe.measure(parts)
+    except Exception:
+        # Noise, no memory, or a model that only takes its usual batch. A real fault in the task
+        # comes up again in the first step, on the rank that has it.
+        return None
+    finally:
+        snapshot.restore()
+    if not probe.differ(whole, split):
+        return None
+    return (
+        f"{_EXAMPLES} examples give {whole[0]:.6g} together and {split[0]:.6g} in {len(parts)} "
+        f"parts, and the gradients differ by {_distance(whole[1], split[1]):.0%}"
+    )
+
+
+Measurement = tuple[float, list[torch.Tensor]]
+
+
+class _Probe:
+    def __init__(self, bench: Workbench, model: nn.Module, autocast: Autocast) -> None:
+        self._bench, self._model, self._autocast = bench, model, autocast
+        # Fetched once, so that an example has the same augmentation in every split.
+        first = next(bench.stream.batches(0, _EXAMPLES))
+        self._examples = [bench.train.dataset[index] for index in first.tolist()]
+        self._parameters = [p for p in model.parameters() if p.requires_grad]
+        self._scale = 0.0
+
+    def measure(self, parts: list[np.ndarray]) -> Measurement:
+        """The weighted mean loss of these micro-batches, and its gradient."""
+        bench, device = self._bench, self._bench.group.device
+        total = weights = 0.0
+        self._model.zero_grad()
+        for indices in parts:
+            before = _random_state(device)
+            examples = [map_tensors(torch.clone, self._examples[index]) for index in indices]
+            batch = bench.train.collate(examples, device)
+            with self._autocast():
+                output = bench.task.loss(self._model, batch)
+            if _random_state(device) != before:
+                raise _Inconclusive
+            means, weight = read_terms(output, len(indices))
+            if weight:
+                loss: Any = means["loss"]
+                (loss * weight).backward(inputs=self._parameters)
+                total, weights = total + loss.item() * float(weight), weights + float(weight)
+                self._scale = max(self._scale, abs(loss.item()))
+        return total / weights, [p.grad / weights for p in self._parameters if p.grad is not None]
+
+    def differ(self, first: Measurement, second: Measurement) -> bool:
+        with self._autocast():
+            coarse = torch.is_autocast_enabled(self._bench.group.device.type)
+        if coarse or torch.get_float32_matmul_precision() != "highest":
+            return _distance(first[1], second[1]) > 3 * _GRADIENT_TOLERANCE
+        if abs(first[0] - second[0]) > _VALUE_TOLERANCE * max(self._scale, 1e-2):
+            return True
+        return _distance(first[1], second[1]) > _GRADIENT_TOLERANCE
+
+
+def _distance(first: list[torch.Tensor], second: list[torch.Tensor]) -> float:
+    """Relative to the first's size, unless that is itself only rounding."""
+    if len(first) != len(second):
+        return 0.0
+    apart = math.hypot(*((a - b).norm().item() for a, b in zip(first, second, strict=True)))
+    return apart / max(math.hypot(*(a.norm().item() for a in first)), 1e-4)
+
+
+def _random_state(device: torch.device) -> list[Any]:
+    numpy: Any = np.random.get_state()
+    return [random.getstate(), numpy[1].tobytes(), numpy[2:], seeds.torch_state(device)]
+
+
+def _always_uses_batch_statistics(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm) and not module.track_running_stats

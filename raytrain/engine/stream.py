@@ -1,0 +1,99 @@
+"""Which examples each step and each micro-batch holds: a function of the seed and the step."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raytrain.config import Config
+from raytrain.engine.seeds import derive, seed_all
+from raytrain.errors import InputError
+from raytrain.task import Task, defines
+
+
+class Piece(NamedTuple):
+    """One forward pass's examples. `number` counts over all workers, and addresses its noise."""
+
+    step: int
+    number: int
+    indices: np.ndarray
+
+
+def cut(indices: np.ndarray, micro_batch_size: int | None, workers: int) -> list[np.ndarray]:
+    """A step's micro-batches. With a set size, they do not depend on the number of workers."""
+    if micro_batch_size:
+        return [indices[i : i + micro_batch_size] for i in range(0, len(indices), micro_batch_size)]
+    return np.array_split(indices, min(workers, len(indices))) if workers > 1 else [indices]
+
+
+def micro_batch_count(config: Config, workers: int) -> int:
+    return len(cut(np.arange(config.batch_size), config.micro_batch_size, workers))
+
+
+def largest_micro_batch(config: Config, workers: int) -> int:
+    return min(config.batch_size, config.micro_batch_size or math.ceil(config.batch_size / workers))
+
+
+class Stream:
+    """One epoch's order after another. Step s takes positions s·B to (s+1)·B."""
+
+    def __init__(self, task: Task, dataset: Any, seed: int, lengths: np.ndarray | None) -> None:
+        self._task, self._dataset, self._seed, self._lengths = task, dataset, seed, lengths
+        self._own_order = defines(task, "order")
+
+    def steps_in(self, epochs: float, batch_size: int) -> int:
+        whole, part = divmod(epochs, 1)
+        examples = sum(self._epoch_length(epoch) for epoch in range(int(whole)))
+        if part:
+            examples += round(part * self._epoch_length(int(whole)))
+        return max(1, math.ceil(examples / batch_size))
+
+    def batches(self, start: int, batch_size: int) -> Iterator[np.ndarray]:
+        """The indices of each step from `start` on, without end."""
+        epoch, position = self._seek(start * batch_size)
+        waiting = self._order(epoch)[position:]
+        while True:
+            while len(waiting) < batch_size:
+                epoch += 1
+                waiting = np.concatenate([waiting, self._order(epoch)])
+            yield waiting[:batch_size]
+            waiting = waiting[batch_size:]
+
+    def pieces(self, config: Config, start: int, rank: int, workers: int) -> Iterator[Piece]:
+        """One rank's micro-batches for the rest of the run."""
+        assert config.steps is not None
+        batches = self.batches(start, config.batch_size)
+        for step, indices in zip(range(start, config.steps), batches, strict=False):
+            if self._lengths is not None:
+                indices = indices[np.argsort(-self._lengths[indices], kind="stable")]
+            parts = cut(indices, config.micro_batch_size, workers)
+            for number in range(rank, len(parts), workers):
+                yield Piece(step, number, parts[number])
+
+    def _seek(self, position: int) -> tuple[int, int]:
+        if not self._own_order:
+            return divmod(position, len(self._dataset))
+        epoch = 0
+        while position and position >= (length := self._epoch_length(epoch)):
+            epoch, position = epoch + 1, position - length
+        return epoch, position
+
+    def _epoch_length(self, epoch: int) -> int:
+        return len(self._order(epoch) if self._own_order else self._dataset)
+
+    def _order(self, epoch: int) -> np.ndarray:
+        seed = derive(self._seed, "order", epoch)
+        if not self._own_order:
+            return self._task.order(self._dataset, epoch, np.random.default_rng(seed))
+        seed_all(seed)  # it may well draw from torch's generator instead of `rng`
+        given = self._task.order(self._dataset, epoch, np.random.default_rng(seed))
+        order = np.asarray(given if hasattr(given, "__array__") else list(given))
+        size = len(self._dataset)
+        if order.ndim != 1 or not order.size or order.dtype.kind not in "iu":
+            raise InputError(
+                f"order() must give a flat, non-empty list of indices (epoch {epoch})."
+            )
+        if order.min() < 0 or order.max() >= size:
+            raise InputError(f"order() gave an index outside 0 to {size - 1} in epoch {epoch}.")
+        return order.astype(np.int64)

@@ -1,0 +1,104 @@
+"""Training one stretch of a sweep's trial after another, in one process."""
+
+import gc
+import math
+import time
+from typing import Any
+
+import torch
+
+from raytrain.config import Config, with_settings
+from raytrain.engine.group import Group
+from raytrain.engine.jobs import Job, Plan, Report
+from raytrain.engine.loop import Training
+from raytrain.engine.optimizers import follows_lr
+from raytrain.engine.process import torch_settings
+from raytrain.engine.workbench import Workbench
+from raytrain.errors import InputError
+from raytrain.recipe import identity_of, make_task
+from raytrain.store.folder import Folder
+from raytrain.store.trials import trial_folder
+
+
+class TrialWorker:
+    """Every job ends in a checkpoint, so any worker can take a trial's next job.
+
+    The task stays set up while its settings are the same, and the last trial stays in memory in
+    case its next job comes here too.
+    """
+
+    def __init__(self, plan: Plan, group: Group) -> None:
+        self._plan, self._group = plan, group
+        self._folder = Folder(plan.storage)
+        self._bench: Workbench | None = None
+        self._task_settings: dict[str, Any] = {}
+        self._training: Training | None = None
+        self._holds: Any = None
+
+    def run(self, job: Job) -> Report:
+        began = time.monotonic()
+        config, task_settings = with_settings(self._plan.config, job.settings)
+        with torch_settings(config, self._group.device):
+            if self._holds != (job.trial, job.settings, job.step) or self._training is None:
+                self._drop_trial()
+                self._training = self._start(job, config, task_settings)
+            self._holds = None
+            report = self._train(self._training, job)
+        self._holds = (job.trial, job.settings, report.step)
+        return report._replace(seconds=time.monotonic() - began)
+
+    def forget(self) -> None:
+        """After an error, nothing that the task has touched can be trusted."""
+        self._bench = None
+        self._drop_trial()
+
+    def _drop_trial(self) -> None:
+        compiled = self._training is not None and self._training.config.compile
+        self._training = self._holds = None
+        if compiled:
+            torch.compiler.reset()  # graphs would pile up until torch stops compiling new ones
+        gc.collect()  # DDP and hooks make cycles, which would hold a model's memory
+
+    def _start(self, job: Job, config: Config, task_settings: dict[str, Any]) -> Training:
+        if not (self._bench and self._task_settings == task_settings and self._bench.suits(config)):
+            self._bench = None  # first, so that two datasets are never in memory at once
+            task = make_task(self._plan.recipe.build(), task_settings)
+            self._bench = Workbench(task, identity_of(task), config, self._group)
+            self._task_settings = task_settings
+        bench = self._bench
+        training = Training(bench, config, trial_folder(self._folder, job.trial), echo=False)
+        if "lr" in job.settings and "lr" not in bench.checks_passed:
+            if not follows_lr(bench.task, training.learner.model, training.config):
+                raise InputError(
+                    "The task's optimizer() gives the same rates whatever config.lr is, so a search "
+                    "over lr would find nothing. Use config.lr in it, or take lr out of the space."
+                )
+            bench.checks_passed.add("lr")
+        return training
+
+    def _train(self, training: Training, job: Job) -> Report:
+        until = training.step_at(job.until)
+        first_step, began = training.step, training.seconds()
+        seconds_left = self._group.share(job.deadline - time.time())
+        seconds = 0.0
+        metrics: dict[str, float] = {}
+        for progress in training.run(until):
+            metrics |= progress.metrics
+            seconds = progress.seconds - began
+            if seconds >= seconds_left or (progress.evaluated and seconds >= job.report_seconds):
+                break
+        training.save()
+        best = training.best.summary or {}
+        return Report(
+            step=training.step,
+            steps=training.steps,
+            steps_trained=training.step - first_step,
+            arrived=training.step >= until,
+            out_of_time=training.step < until and seconds >= seconds_left,
+            diverged=training.diverged,
+            warming_up=training.step < (training.config.warmup_steps or 0),
+            score=best.get("score"),
+            ema_decay=best.get("ema_decay"),
+            present_score=None if training.diverged else training.present_score(),
+            metrics={name: value for name, value in metrics.items() if math.isfinite(value)},
+        )

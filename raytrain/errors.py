@@ -1,0 +1,30 @@
+"""The errors raytrain raises. Each message names the cause and, where there is one, the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RaytrainError(Exception):
+    """Base class. The command line prints these without a traceback."""
+
+
+class InputError(RaytrainError, ValueError):
+    """A setting, a task or its data cannot be used as given."""
+
+
+class StorageError(RaytrainError, OSError):
+    """A run's files cannot be read or written."""
+
+
+class WorkerError(RaytrainError, RuntimeError):
+    """A worker raised an exception, or was lost more often than the run allows."""
+
+
+class DivergedError(RaytrainError, RuntimeError):
+    """Training stopped producing finite numbers."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest known word; or nothing."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""

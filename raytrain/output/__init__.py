@@ -1,0 +1,1 @@
+"""What people look at: the log, TensorBoard files and summaries."""

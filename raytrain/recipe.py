@@ -1,0 +1,229 @@
+"""Finding a task, checking its settings, and carrying it to other processes."""
+
+import importlib
+import importlib.util
+import inspect
+import json
+import os
+import re
+import sys
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import xxhash
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+
+from raytrain.errors import InputError, did_you_mean
+from raytrain.settings_input import Word
+from raytrain.task import Task, defines
+
+BUILT_IN = {"digits": "raytrain.tasks.digits:Digits"}
+_FILE_PREFIX = "raytrain_task_"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A task, ready to be rebuilt in any process."""
+
+    reference: str
+    """What names the task on a command line."""
+    identity: dict[str, Any]
+    """The class's name, its settings and a hash of its source, as a run stores them."""
+    defaults: dict[str, Any]
+    pickled: bytes
+    module: tuple[str, str, bytes] | None
+    """The name, file and source of the task's module, for workers that cannot import it."""
+
+    def build(self) -> Task:
+        if self.module and self.module[0] not in sys.modules:
+            name, file, source = self.module
+            if importlib.util.find_spec(name.partition(".")[0]) is None:
+                _execute_module(name, file, source)
+        return cloudpickle.loads(self.pickled)
+
+
+def recipe_for(task: Task) -> Recipe:
+    cls = type(task)
+    module = sys.modules.get(cls.__module__)
+    file = getattr(module, "__file__", None) or ""
+    source = Path(file).read_bytes() if file.endswith(".py") and os.path.isfile(file) else None
+    try:
+        pickled = cloudpickle.dumps(task)
+    except Exception as error:
+        raise InputError(
+            f"{cls.__name__} cannot be sent to workers: {error}. Open files, locks and "
+            "connections in setup(), not in the constructor or in a global."
+        ) from None
+    by_file = source is not None and cls.__module__.startswith(("__main__", _FILE_PREFIX))
+    reference = f"{os.path.abspath(file) if by_file else cls.__module__}:{cls.__qualname__}"
+    return Recipe(
+        reference=next((k for k, v in BUILT_IN.items() if v == reference), reference),
+        identity=identity_of(task),
+        defaults=defaults_of(task),
+        pickled=pickled,
+        module=(cls.__module__, file, source) if source and cls.__module__ != "__main__" else None,
+    )
+
+
+def defaults_of(task: Task) -> dict[str, Any]:
+    if not isinstance(task.defaults, Mapping):
+        raise InputError(f"{type(task).__name__}.defaults must be a dict of settings.")
+    return dict(task.defaults)
+
+
+def identity_of(task: Task) -> dict[str, Any]:
+    cls = type(task)
+    settings = {name: p.default for name, p in _parameters(cls).items()} | arguments_of(task)
+    try:
+        source = xxhash.xxh3_64_hexdigest(Path(inspect.getfile(cls)).read_bytes())
+    except (OSError, TypeError):  # a notebook cell has no file, but its methods have code
+        codes = [f.__code__ for f in vars(cls).values() if inspect.isfunction(f)]
+        source = xxhash.xxh3_64_hexdigest(_describe([(c.co_code, c.co_consts) for c in codes]))
+    stored = json.loads(json.dumps(settings, default=_describe, skipkeys=True))
+    return {"class": cls.__name__, "settings": stored, "source": source}
+
+
+def _describe(value: Any) -> str:
+    """Text for a value that JSON cannot hold, the same in every process."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, set | frozenset):
+        return repr(sorted(value, key=repr))
+    return re.sub(r" at 0x[0-9a-f]+(, file .*?line \d+)?", "", repr(value))
+
+
+def make_task(task: Any, settings: Mapping[str, Any]) -> Task:
+    """A task from an instance, a class or a name, with these constructor arguments changed."""
+    if isinstance(task, str):
+        task = _find(task)
+    cls = task if isinstance(task, type) else type(task)
+    if not issubclass(cls, Task):
+        raise InputError(f"{cls.__name__} is not a task. Subclass raytrain.Task.")
+    for method in ("model", "dataset", "loss"):
+        if not defines(task, method):
+            raise InputError(f"{cls.__name__} needs a {method}() method.")
+    if defines(task, "predict") < defines(task, "metrics"):
+        raise InputError(f"{cls.__name__} has metrics(), which needs predict() as well.")
+    if isinstance(task, Task) and not settings:
+        return task
+    arguments = arguments_of(task) if isinstance(task, Task) else {}
+    arguments |= {name: check_setting(cls, name, value) for name, value in settings.items()}
+    for name, parameter in _parameters(cls).items():
+        if parameter.default is parameter.empty and name not in arguments:
+            raise InputError(f"{cls.__name__} needs the setting task.{name}=...")
+    return cls(**arguments)
+
+
+def check_setting(cls: type[Task], name: str, value: Any) -> Any:
+    """The value of a constructor argument, checked against its type hint or its default's type."""
+    parameters = _parameters(cls)
+    if name not in parameters:
+        known = [f"task.{known}" for known in parameters]
+        raise InputError(
+            f"{cls.__name__} has no setting task.{name}.{did_you_mean(f'task.{name}', known)} "
+            f"Its settings: {', '.join(known) or 'none'}."
+        )
+    parameter = parameters[name]
+    literal = value.literal() if isinstance(value, Word) else value
+    if parameter.annotation is parameter.empty or isinstance(parameter.annotation, str):
+        return str(value) if isinstance(value, Word) and type(parameter.default) is str else literal
+    try:
+        adapter = TypeAdapter(parameter.annotation, config=ConfigDict(arbitrary_types_allowed=True))
+    except PydanticUserError:  # a dataclass or model brings its own configuration
+        adapter = TypeAdapter(parameter.annotation)
+    for candidate in (literal, str(value)) if isinstance(value, Word) else (value,):
+        try:
+            return adapter.validate_python(candidate)
+        except ValidationError as error:
+            reason = error.errors()[0]["msg"]
+    raise InputError(f"Bad setting task.{name}={value!r}: {reason[0].lower()}{reason[1:]}.")
+
+
+def _parameters(cls: type[Task]) -> dict[str, inspect.Parameter]:
+    """The constructor's named parameters, with those of its bases if it passes **kwargs on."""
+    found: dict[str, inspect.Parameter] = {}
+    for base in cls.__mro__[:-1]:
+        if "__init__" not in vars(base):
+            continue
+        constructor = vars(base)["__init__"]
+        try:
+            hints = typing.get_type_hints(constructor, include_extras=True)
+        except NameError:  # hints that were imported for a type checker only
+            hints = {}
+        parameters = list(inspect.signature(constructor).parameters.values())[1:]
+        for p in parameters:
+            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
+                found.setdefault(p.name, p.replace(annotation=hints.get(p.name, p.annotation)))
+        if all(p.kind != p.VAR_KEYWORD for p in parameters):
+            break
+    return found
+
+
+def arguments_of(task: Task) -> dict[str, Any]:
+    """The arguments that the task was constructed with, by name."""
+    args, kwargs = task._arguments
+    return dict(zip(_parameters(type(task)), args, strict=False)) | kwargs
+
+
+def _find(reference: str) -> Any:
+    where, colon, name = BUILT_IN.get(reference, reference).rpartition(":")
+    if not colon and reference.endswith(".py"):
+        where, name = reference, ""
+    elif not where:
+        raise InputError(
+            f"Unknown task {reference!r}.{did_you_mean(reference, BUILT_IN)} Give a built-in task "
+            f"({', '.join(BUILT_IN)}), module:Class, file.py:Class or a .toml file."
+        )
+    module = _import_file(where) if where.endswith(".py") else _import_module(where)
+    tasks = {
+        key: value
+        for key, value in vars(module).items()
+        if isinstance(value, type) and issubclass(value, Task) and value is not Task
+    }
+    if not name and len(tasks) == 1:
+        return next(iter(tasks.values()))
+    if not hasattr(module, name):
+        problem = f"has no task {name!r}." if name else f"needs a class: write {where}:Class."
+        raise InputError(
+            f"{where} {problem}{did_you_mean(name, tasks)} Its tasks: {', '.join(tasks) or 'none'}."
+        )
+    return getattr(module, name)
+
+
+def _import_module(name: str) -> types.ModuleType:
+    _search_also(os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the module is there, and something that it imports is not
+        raise InputError(
+            f"Cannot find the task's module {name!r}, here or among the installed packages."
+        ) from None
+
+
+def _import_file(file: str) -> types.ModuleType:
+    path = Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise InputError(f"Cannot find the task's file {file} (looked for {path}).")
+    _search_also(str(path.parent))
+    # Under its own name, a file such as test.py would clash with an installed module.
+    name = _FILE_PREFIX + re.sub(r"\W", "_", path.stem)
+    return _execute_module(name, str(path), path.read_bytes())
+
+
+def _search_also(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+
+
+def _execute_module(name: str, file: str, source: bytes) -> types.ModuleType:
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__ = file
+    exec(compile(source, file, "exec"), vars(module))
+    return module

@@ -1,0 +1,184 @@
+"""Runs and sweeps as they are stored. Nothing here starts Ray."""
+
+import json
+import os
+from functools import cached_property
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from raytrain.config import Config
+from raytrain.errors import InputError, StorageError
+from raytrain.store.folder import Folder
+from raytrain.store.history import read_history
+from raytrain.store.manifests import (
+    Manifest,
+    best_file,
+    committed_steps,
+    read_manifest,
+    readable_manifests,
+)
+from raytrain.store.record import RUN, SWEEP, read_record
+from raytrain.store.trials import Trial, ranked, read_trials, trial_folder
+
+
+def load(path: str | os.PathLike[str]) -> "Run | Sweep":
+    """Open a run or a sweep, finished or not, from its folder or URI."""
+    folder = Folder(path)
+    if folder.exists(SWEEP):
+        return Sweep(folder)
+    if folder.exists(RUN):
+        return Run(folder)
+    raise InputError(f"There is no run or sweep at {folder}: it has neither {RUN} nor {SWEEP}.")
+
+
+class Run:
+    """A run as it was when it was opened."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._record: Any = read_record(folder, RUN)
+        newest = next(readable_manifests(folder), None)
+        self._summary = newest or self._record.get("pruned") or {"step": 0, "best": None}
+        self.path = str(folder)
+        self.config = _config_at(folder, self._record)
+        self.task_settings: dict[str, Any] = self._record["task"]["settings"]
+        """The task's constructor arguments."""
+        self.step: int = self._summary["step"]
+        """The steps done at the newest checkpoint."""
+        best = self._summary["best"] or {}
+        self.score: float | None = best.get("score")
+        """The best value of the deciding metric. None if there is no finite one yet."""
+        self.ema_decay: float | None = best.get("ema_decay")
+        """The average that gave `score`. None stands for the live weights."""
+        self.best_step: int | None = best.get("step")
+
+    def __repr__(self) -> str:
+        return f"Run({self.path!r}, {self.status}, step={self.step}, score={self.score})"
+
+    @property
+    def status(self) -> Literal["finished", "diverged", "unfinished"]:
+        if self._summary.get("diverged"):
+            return "diverged"
+        return "finished" if self.step == self.config.steps else "unfinished"
+
+    @property
+    def weights_path(self) -> str | None:
+        """The safetensors file of the best weights. Frozen and tied ones are in it at most once."""
+        has_file = self.best_step and "files" in self._summary
+        return f"{self.path}/{best_file(self.best_step or 0)}" if has_file else None
+
+    @cached_property
+    def history(self) -> pa.Table:
+        """Every logged value, in the columns `step`, `name` and `value`."""
+        return read_history(self._folder)
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        """The last value of each metric."""
+        names, values = (self.history[column].to_pylist() for column in ("name", "value"))
+        return dict(zip(names, values, strict=True))
+
+    def weights(
+        self, which: Literal["best", "last"] = "best", ema: float | None = None
+    ) -> dict[str, Any]:
+        """A state dict for the plain model: the one that gave `score`, or the newest one."""
+        from raytrain.store.checkpoints import read_parts
+
+        if which not in ("best", "last"):
+            raise InputError(f"weights() takes 'best' or 'last', not {which!r}.")
+        if ema is not None and which == "best":
+            raise InputError(
+                f"The best weights are one set already. Try weights('last', ema={ema})."
+            )
+        if ema is not None and ema not in self.config.decays:
+            raise InputError(
+                f"This run has no average with decay {ema}, only {self.config.decays}."
+            )
+        manifest = self._newest()
+        if which == "best" and not manifest["best"]:
+            raise InputError(
+                f"{self.path} has no best weights: {self.config.metric} has had no finite value."
+            )
+        part = "best" if which == "best" else "model" if ema is None else f"ema_{ema}"
+        return read_parts(self._folder, manifest, [part])[part]
+
+    def _newest(self) -> Manifest:
+        if steps := committed_steps(self._folder):
+            return read_manifest(self._folder, steps[0])
+        if "pruned" in self._record:
+            raise StorageError(
+                f"{self.path} lost in its sweep, so its weights were deleted. "
+                "`fit` with its settings trains them again."
+            )
+        raise StorageError(f"{self.path} has no checkpoint yet.")
+
+
+class Sweep:
+    """A sweep as it was when it was opened."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._record: Any = read_record(folder, SWEEP)
+        self.records = read_trials(folder)
+        """Everything that the search knows about each trial."""
+        self.path = str(folder)
+        self.config = _config_at(folder, self._record)
+        """The settings that the trials start from."""
+
+    def __repr__(self) -> str:
+        return f"Sweep({self.path!r}, trials={len(self.records)}, best={self.best!r})"
+
+    @cached_property
+    def best(self) -> Run | None:
+        """The best of the trials that ran to the end. None until one has a finite score."""
+        winner = self._winner()
+        return self.run(winner.number) if winner else None
+
+    @property
+    def schedule(self) -> list[dict[str, Any]]:
+        """After population-based training: the winner's settings from each step on."""
+        winner = self._winner()
+        return winner.schedule if winner else []
+
+    @cached_property
+    def trials(self) -> pa.Table:
+        """A row for each trial, with its settings, `steps` trained, `score` and `status`."""
+        rows = [self._row(trial) for trial in self.records]
+        names = dict.fromkeys([*(name for row in rows for name in row), "steps", "score", "status"])
+        return pa.table({name: _column([row.get(name) for row in rows]) for name in names})
+
+    def run(self, trial: int) -> Run:
+        """One trial's run, by the number in the `trial` column."""
+        folder = trial_folder(self._folder, trial)
+        if not folder.exists(RUN):
+            raise InputError(f"Trial {trial} of {self.path} has not trained.")
+        return Run(folder)
+
+    def _winner(self) -> Trial | None:
+        return next(iter(ranked(self.records, self.config.sign)), None)
+
+    def _row(self, trial: Trial) -> dict[str, Any]:
+        settings = dict(trial.settings)
+        if "warmup_share" in settings:
+            record = read_record(trial_folder(self._folder, trial.number), RUN)
+            settings["warmup_steps"] = record["config"]["warmup_steps"] if record else None
+        return {"trial": trial.number, **settings} | {
+            "ema_decay": trial.ema_decay,
+            "steps": trial.steps,
+            "score": trial.score,
+            "status": trial.status,
+            "error": trial.error,
+        }
+
+
+def _config_at(folder: Folder, record: dict[str, Any]) -> Config:
+    storage, _, name = str(folder).partition("?")[0].rpartition("/")
+    return Config(**record["config"]).replace(storage=storage, name=name)
+
+
+def _column(values: list[Any]) -> pa.Array:
+    try:
+        return pa.array(values)
+    except pa.ArrowException:  # a choice between values of different types
+        return pa.array([json.dumps(value) for value in values])

@@ -1,0 +1,1 @@
+"""Running the engine on Ray: the cluster, one `TorchTrainer` run, and warm worker groups."""

@@ -1,0 +1,77 @@
+"""The actor through which trials reach warm worker groups."""
+
+import asyncio
+from collections import Counter
+from typing import Any
+
+from raytrain.engine.jobs import Job, Report
+
+
+class Mailbox:
+    """A job outlives the group that took it: if the group is lost, the next free one goes on."""
+
+    def __init__(self, max_failures: int) -> None:
+        self._max_failures = max_failures
+        self._queue: list[Job] = []
+        self._answers: dict[int, asyncio.Future[Report]] = {}
+        self._idle: dict[str, asyncio.Future[Job | None]] = {}
+        self._busy: dict[str, Job] = {}
+        self._last_trial: dict[str, int] = {}
+        self._losses: Counter[int] = Counter()
+        self._gone: set[str] = set()
+        self._closed = False
+
+    async def run(self, job: Job) -> Report:
+        if self._closed:
+            return Report(cancelled=True)
+        # A trial whose actor was restarted asks again for what is already under way.
+        if job.trial not in self._answers:
+            self._answers[job.trial] = asyncio.get_running_loop().create_future()
+            self._queue.append(job)
+        answer = self._answers[job.trial]
+        self._dispatch()
+        return await asyncio.shield(answer)
+
+    async def exchange(self, group: str, report: Report | None) -> Job | None:
+        """Hand in a group's last report, and wait for its next job. None means that it may end."""
+        if report is not None:
+            self._answer(group, report)
+        if self._closed or group in self._gone:
+            return None
+        turn = self._idle[group] = asyncio.get_running_loop().create_future()
+        self._dispatch()
+        return await turn
+
+    async def group_ended(self, group: str, report: Report, lost: bool) -> bool:
+        """Fail or requeue the group's job. Returns whether it had ever asked for one."""
+        self._gone.add(group)
+        if turn := self._idle.pop(group, None):
+            turn.set_result(None)
+        job = self._busy.get(group)
+        if job and lost and self._losses[job.trial] < self._max_failures:
+            self._losses[job.trial] += 1
+            self._queue.insert(0, self._busy.pop(group)._replace(step=None))
+            self._dispatch()
+        else:
+            self._answer(group, report)
+        return self._last_trial.pop(group, None) is not None or turn is not None
+
+    async def close(self) -> None:
+        self._closed = True
+        self._queue, self._busy = [], {}
+        while self._idle:
+            self._idle.popitem()[1].set_result(None)
+        while self._answers:
+            self._answers.popitem()[1].set_result(Report(cancelled=True))
+
+    def _answer(self, group: str, report: Report) -> None:
+        if job := self._busy.pop(group, None):
+            self._answers.pop(job.trial).set_result(report)
+
+    def _dispatch(self) -> None:
+        while self._queue and self._idle:
+            job = self._queue.pop(0)
+            holders = (g for g in self._idle if self._last_trial.get(g) == job.trial)
+            group: Any = next(holders, None) or next(iter(self._idle))
+            self._busy[group], self._last_trial[group] = job, job.trial
+            self._idle.pop(group).set_result(job)

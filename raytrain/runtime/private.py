@@ -1,0 +1,145 @@
+"""Every private name of Ray's that raytrain uses. `tests/test_ray_private.py` watches each.
+
+If a Ray release lacks one, the functions here do nothing, and runs are slower but still right.
+"""
+
+import contextlib
+import importlib
+import json
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import ray
+
+from raytrain.errors import StorageError
+from raytrain.store.folder import Folder
+
+CHECKPOINT_LIST = "checkpoint_manager_snapshot.json"
+_TRAIN = "ray.train.v2._internal"
+
+
+def lookup(path: str) -> Any:
+    """The object at "module:attribute.attribute", or None if this Ray lacks it."""
+    module, _, attributes = path.partition(":")
+    try:
+        found = importlib.import_module(module)
+        for attribute in attributes.split("."):
+            found = getattr(found, attribute)
+    except (ImportError, AttributeError):
+        return None
+    return found
+
+
+@contextlib.contextmanager
+def _replaced(path: str, value: Any) -> Iterator[bool]:
+    if lookup(path) is None:
+        yield False
+        return
+    with mock.patch(path.replace(":", "."), value):
+        yield True
+
+
+@contextlib.contextmanager
+def lean_start() -> Iterator[bool]:
+    """Around an embedded `ray.init`: leave out the processes that only a real cluster needs.
+
+    Yields whether the API server, which asks cloud metadata addresses about the machine, is off.
+    """
+    with (
+        _replaced("ray._private.node:Node.start_monitor", lambda *_, **__: None),
+        _replaced("ray._private.node:Node.start_api_server", lambda *_, **__: None) as no_server,
+        # Ray reads the variable behind this on import, which the user's program may have done.
+        _replaced("ray._private.ray_constants:ENABLE_RAY_CLUSTER", False),
+    ):
+        yield no_server
+
+
+def forget_token() -> None:
+    """Ray keeps the first token that it reads for the life of the process."""
+    if loader := lookup("ray._raylet:AuthenticationTokenLoader"):
+        loader.instance().reset_cache()
+
+
+def machine_cpus() -> int | None:
+    """The CPUs that an embedded Ray would find, a container's limit included."""
+    count = lookup("ray._private.utils:get_num_cpus")
+    return max(1, int(count(override_docker_cpu_warning=True))) if count else None
+
+
+def autoscaling_limits() -> dict[str, float] | None:
+    """The most that the cluster can grow to, or None if it has no autoscaler."""
+    limits = lookup("ray._private.state:state.get_max_resources_from_cluster_config")
+    return limits() if limits else None
+
+
+def drop_pruned_checkpoints(run: Folder) -> None:
+    """Take pruned checkpoints off Ray's list, which `ray.train.Result.from_path` insists on."""
+    with contextlib.suppress(StorageError, KeyError):
+        listed = run.read_json(CHECKPOINT_LIST)
+        results = listed["checkpoint_results"]
+        kept = [i for i, result in enumerate(results) if run.exists(result["checkpoint_dir_name"])]
+        for key in ("checkpoint_results", "checkpoint_report_indices"):
+            listed[key] = [listed[key][i] for i in kept]
+        run.write(CHECKPOINT_LIST, json.dumps(listed).encode())
+
+
+def lean_trainer_class(embedded: bool) -> Any:
+    """A `TorchTrainer` that starts fewer actors and can be aborted from another thread."""
+    from ray.train.torch import TorchTrainer
+
+    controller = lookup(f"{_TRAIN}.execution.controller:TrainController")
+    datasets = lookup(f"{_TRAIN}.callbacks:DatasetsCallback")
+    cleaner = lookup(f"{_TRAIN}.callbacks.placement_group_callback:PlacementGroupCleanerCallback")
+    group_callback = lookup(f"{_TRAIN}.execution.callback:WorkerGroupCallback")
+    fixed_policy = lookup(f"{_TRAIN}.execution.scaling_policy:FixedScalingPolicy")
+    forwarded = lookup(f"{_TRAIN}.constants:get_env_vars_to_propagate")
+    if not all([controller, datasets, cleaner, group_callback, fixed_policy, forwarded]):
+        return TorchTrainer
+
+    class NoDatasets(group_callback):  # type: ignore[misc, valid-type]
+        def before_init_train_context(self, workers: list[Any]) -> dict[str, list[None]]:
+            return {"dataset_shard_provider": [None] * len(workers)}
+
+    class NoCoordinator(fixed_policy):  # type: ignore[misc, valid-type]
+        def after_controller_start(self, train_run_context: Any) -> None:
+            pass
+
+        def _maybe_send_resource_request(self) -> None:
+            pass
+
+    class LeanTorchTrainer(TorchTrainer):
+        _controller: Any = None
+        _aborted = False
+
+        def abort(self) -> None:
+            self._aborted = True
+            if self._controller is not None:
+                self._controller.abort.remote()
+
+        def _create_default_callbacks(self) -> list[Any]:
+            # The cleaner frees a dead controller's placement group. Ours dies only with the
+            # driver, and Ray then frees the job's groups itself.
+            stock = super()._create_default_callbacks()
+            return [NoDatasets(), *(c for c in stock if not isinstance(c, datasets | cleaner))]
+
+        def _initialize_and_run_controller(self, **arguments: Any) -> Any:
+            if embedded and type(arguments["scaling_policy"]) is fixed_policy:
+                arguments["scaling_policy"] = NoCoordinator(self.scaling_config)
+            actor = ray.remote(
+                num_cpus=0,
+                label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+                runtime_env={"env_vars": forwarded()},
+            )(controller)
+            self._controller = handle = actor.remote(**arguments)
+            try:
+                if self._aborted:
+                    self.abort()
+                ray.get(handle.run.remote())
+                return ray.get(handle.get_result.remote())
+            finally:
+                self._controller = None
+                if ray.is_initialized():
+                    ray.kill(handle)
+
+    return LeanTorchTrainer

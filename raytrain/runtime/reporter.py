@@ -1,0 +1,79 @@
+"""Telling Ray Train about metrics and checkpoints without holding up training."""
+
+import logging
+import math
+import os
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import ray.train
+
+from raytrain.engine.group import Group
+from raytrain.engine.loop import Progress
+from raytrain.store.folder import Folder
+from raytrain.store.manifests import checkpoint_name
+
+_SECONDS_BETWEEN_REPORTS = 1.0
+_MOST_WAITING = 16
+
+
+class Reporter:
+    """`ray.train.report` waits for the controller's next poll, so a thread makes the calls.
+
+    It is a barrier, so what to report depends only on what all ranks know alike.
+    """
+
+    def __init__(self, folder: Folder, group: Group) -> None:
+        self._folder, self._group = folder, group
+        # Ray logs every report in full, under a logger that is named after its file.
+        for name in list(logging.root.manager.loggerDict):
+            if name.startswith(os.path.dirname(ray.train.__file__)):
+                logging.getLogger(name).setLevel(logging.WARNING)
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._waiting: deque[Future[None]] = deque()
+        self._metrics: dict[str, float] = {}
+        self._reported_at = -math.inf
+        self._unreported_checkpoint: int | None = None
+
+    def add(self, progress: Progress) -> None:
+        # Ray stores the metrics as JSON, which has no NaN.
+        self._metrics |= {"step": progress.step, **progress.metrics}
+        self._metrics = {k: v for k, v in self._metrics.items() if math.isfinite(v)}
+        if not progress.saved and progress.seconds - self._reported_at < _SECONDS_BETWEEN_REPORTS:
+            return
+        while self._waiting and self._waiting[0].done() and not self._waiting[0].exception():
+            self._waiting.popleft()  # a failed one stays, and is raised by `close`
+        # Checkpoints that come faster than Ray polls are pruned before it would hear of them.
+        if self._group.share(len(self._waiting) < _MOST_WAITING):
+            self._report(progress.step if progress.saved else None)
+            self._reported_at = progress.seconds
+        elif progress.saved:
+            self._unreported_checkpoint = progress.step
+
+    def checkpoint(self, step: int) -> None:
+        self._metrics["step"] = step
+        self._report(step)
+
+    def close(self) -> None:
+        """Wait until Ray has registered everything."""
+        if self._unreported_checkpoint is not None:
+            self._report(self._unreported_checkpoint)
+        for report in self._waiting:
+            report.result()
+        ray.train.get_all_reported_checkpoints(ray.train.CheckpointConsistencyMode.COMMITTED)
+
+    def _report(self, saved_step: int | None) -> None:
+        checkpoint = None
+        if saved_step is not None:
+            self._unreported_checkpoint = None
+            if self._group.rank == 0:
+                path = f"{self._folder.path}/{checkpoint_name(saved_step)}"
+                checkpoint = ray.train.Checkpoint(path, self._folder.fs)
+        self._waiting.append(
+            self._thread.submit(
+                ray.train.report,
+                dict(self._metrics),
+                checkpoint,
+                checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD,
+            )
+        )

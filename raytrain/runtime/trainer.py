@@ -1,0 +1,84 @@
+"""A `TorchTrainer` that runs in a thread of the driver."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+
+import ray.train
+
+from raytrain.config import Config
+from raytrain.errors import RaytrainError, WorkerError
+from raytrain.runtime import private
+from raytrain.runtime.controller_side import NoRetryOfBugs, OwnRendezvous
+from raytrain.runtime.resources import worker_needs
+from raytrain.store.folder import Folder
+
+_SECONDS_TO_ABORT = 5.0
+
+
+class WorkersLost(WorkerError):
+    """Workers died or could not reach each other. Another attempt may well succeed."""
+
+
+class Launch:
+    """Starts `work` on a group of workers. `done` holds None or the error once they have ended.
+
+    On the main thread, `TorchTrainer.fit` would take over Ctrl-C for good and exit with status 0.
+    """
+
+    def __init__(
+        self, work: Callable[[], None], config: Config, folder: Folder, embedded: bool, retries: int
+    ) -> None:
+        # Ray refuses to start on a list that names a pruned checkpoint, and it never picks ours.
+        folder.delete(private.CHECKPOINT_LIST)
+        parent, _, name = folder.path.rpartition("/")
+        needs = worker_needs(config)
+        self._trainer = private.lean_trainer_class(embedded)(
+            work,
+            torch_config=OwnRendezvous(),
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=config.workers or 1,
+                use_gpu="GPU" in needs,
+                resources_per_worker=needs,
+            ),
+            run_config=ray.train.RunConfig(
+                name=name,
+                storage_path=parent or "/",
+                storage_filesystem=folder.fs,
+                failure_config=ray.train.FailureConfig(max_failures=retries),
+                callbacks=[NoRetryOfBugs()],
+                logging_config=ray.train.LoggingConfig(log_level="CRITICAL"),
+            ),
+        )
+        self.done: Future[RaytrainError | None] = Future()
+        threading.Thread(target=self._run, daemon=True, name="raytrain-trainer").start()
+
+    def abort(self) -> None:
+        if not self.done.done() and hasattr(self._trainer, "abort"):
+            with contextlib.suppress(ray.exceptions.RayError):
+                self._trainer.abort()
+
+    def _run(self) -> None:
+        try:
+            self._trainer.fit()
+        except BaseException as error:
+            self.done.set_result(_explain(error))
+        else:
+            self.done.set_result(None)
+
+
+def end(launches: list[Launch]) -> None:
+    """Abort these groups, and give them a moment to free their resources."""
+    for launch in launches:
+        launch.abort()
+    wait([launch.done for launch in launches], timeout=_SECONDS_TO_ABORT)
+
+
+def _explain(error: BaseException) -> RaytrainError:
+    cause = getattr(error, "controller_failure", error)
+    if isinstance(cause, RaytrainError):
+        return cause
+    if isinstance(error, ray.train.WorkerGroupError):
+        return WorkersLost(f"Workers were lost more often than max_failures allows. {error}")
+    return WorkersLost(f"Ray could not run the workers: {error}")

@@ -1,0 +1,96 @@
+"""What every Ray Train worker does before and around its work."""
+
+import contextlib
+import gc
+import os
+import socket
+import sys
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+import ray
+import ray.train
+from ray.train.collective import broadcast_from_rank_zero
+
+from raytrain.errors import InputError
+from raytrain.store.folder import Folder
+
+if TYPE_CHECKING:
+    from raytrain.engine.group import Group
+
+# A warm group's other ranks wait this long for rank 0 to be given a trial.
+_CONTROL_TIMEOUT = timedelta(days=30)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The driver's surroundings, which a worker takes on where its node has them."""
+
+    storage: str
+    record: str
+    """A file that the driver has written in `storage`."""
+    directory: str = field(default_factory=os.getcwd)
+    import_path: list[str] = field(default_factory=lambda: [os.path.abspath(p) for p in sys.path])
+
+    def adopt(self) -> None:
+        if os.path.isdir(self.directory):
+            os.chdir(self.directory)
+        sys.path += [p for p in self.import_path if p not in sys.path and os.path.isdir(p)]
+        if not (folder := Folder(self.storage)).exists(self.record):
+            raise InputError(
+                f"The worker on {socket.gethostname()} cannot see {folder}. Every node must reach "
+                "the storage: set storage to a shared folder, or a URI such as s3://bucket/runs."
+            )
+
+
+def join_group(origin: Origin) -> "Group":
+    """Load torch and meet the other ranks."""
+    # The collector would walk torch's million objects while they load, and in every later pass.
+    gc.disable()
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP's advice on options that we set
+    import torch
+    import torch.distributed as dist
+    from ray.train.torch import get_device
+
+    import raytrain.engine.loop  # noqa: F401
+    from raytrain.engine.group import Group
+
+    context = ray.train.get_context()
+    rank, size = context.get_world_rank(), context.get_world_size()
+    if size > 1:
+        import torch._dynamo  # DDP loads it
+    gc.freeze()
+    gc.enable()
+
+    origin.adopt()
+    os.environ.update(
+        RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(context.get_local_rank())
+    )
+    device = get_device() if ray.get_gpu_ids() else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+    if size > 1 and hasattr(os, "SCHED_BATCH"):
+        # gloo's socket thread spins on a lock. If waking it may preempt the lock's holder, a
+        # collective on a busy node takes milliseconds. Threads inherit this policy, which forbids it.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    store: dist.Store
+    if size == 1:
+        store = dist.HashStore()
+    elif rank == 0:
+        host = ray.util.get_node_ip_address()
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, 0), family=family)
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            host, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        broadcast_from_rank_zero((host, port))
+    else:
+        store = dist.TCPStore(*broadcast_from_rank_zero(None), size, False)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT) if size > 1 else None
+    return Group(device, rank, size, context.get_local_rank(), control)

@@ -1,0 +1,1 @@
+"""Sweeps: spaces, the search itself, and running it on Ray Tune."""

@@ -1,0 +1,180 @@
+"""A sweep from its settings to its winner."""
+
+import json
+from typing import Any
+
+from raytrain.config import OPERATIONAL, Config, SweepConfig, split_settings, with_settings
+from raytrain.engine.continuation import differences, refuse_if_any, task_differences
+from raytrain.engine.jobs import Plan, Report
+from raytrain.errors import DivergedError, InputError, RaytrainError, WorkerError, did_you_mean
+from raytrain.output.leaderboard import Leaderboard
+from raytrain.recipe import Recipe, arguments_of, make_task, recipe_for
+from raytrain.results import Sweep
+from raytrain.search import policies
+from raytrain.search.conductor import Conductor
+from raytrain.search.outcome import BEST, best_toml, edge_notes
+from raytrain.search.proposals import DefaultProposer, Proposer
+from raytrain.search.space import Space, load_space
+from raytrain.store.folder import Folder
+from raytrain.store.manifests import committed_steps
+from raytrain.store.record import SWEEP, claim, stored, write_record
+from raytrain.store.trials import ranked, read_trials, trial_folder
+from raytrain.task import Task
+
+DEFAULT_TRIALS = 16
+
+
+def run_sweep(
+    task: Task, config: Config, options: SweepConfig, given: set[str], folder: Folder
+) -> Sweep:
+    space = load_space(options.space, task, config, given)
+    config, task_settings = with_settings(config, space.fixed)
+    task = make_task(task, task_settings)
+    recipe = recipe_for(task)
+    policy = _policy(options, space, config)
+    proposer: Proposer = DefaultProposer(space, config.seed, config.sign)
+    if options.searcher is not None:
+        from raytrain.search.foreign import SearcherProposer
+
+        proposer = SearcherProposer(options.searcher, space, config)
+    budget = _budget(options, space)
+
+    with Leaderboard(folder, config) as board:
+        if source_changed := _claim(folder, recipe, config, space, options):
+            board.note(source_changed)
+        conductor = Conductor(folder, config, policy, proposer, budget, options.max_seconds, board)
+        if not conductor.over:
+            run = _run_here if config.workers == 0 else _run_on_ray
+            run(conductor, Plan(recipe, config, folder.location), options, board)
+        return _conclude(conductor, task, recipe, space, board)
+
+
+def _budget(options: SweepConfig, space: Space) -> int:
+    """No point is run twice: a trial is repeatable, so it would only score the same."""
+    trials = options.trials or space.grid_points or DEFAULT_TRIALS
+    if trials < space.grid_points:
+        raise InputError(
+            f"The grid has {space.grid_points} points, more than trials={trials}. Remove trials, "
+            "or use choice in place of grid to sample from it."
+        )
+    return trials if options.searcher is not None else int(min(trials, space.distinct_points))
+
+
+def _policy(options: SweepConfig, space: Space, config: Config) -> policies.Policy:
+    scheduler = options.scheduler or "none"
+    named: dict[str, policies.Policy] = {
+        "halving": policies.Halving(sign=config.sign),
+        "pbt": policies.Population(space, config.seed, config.sign),
+        # A user's searcher learns from each trial before it is asked for the next.
+        "none": policies.FullLength(1, 1) if options.searcher else policies.FullLength(),
+    }
+    needs_tune = options.tune_callbacks or not isinstance(scheduler, str)
+    if needs_tune and config.workers == 0:
+        raise InputError("Tune's schedulers and callbacks need Ray. Set workers to 1 or more.")
+    if hasattr(scheduler, "on_trial_result") and not isinstance(scheduler, type):
+        return named["none"]
+    if scheduler not in list(named):
+        raise InputError(
+            f"Unknown scheduler {scheduler!r}.{did_you_mean(str(scheduler), named)} "
+            f"Give one of {', '.join(named)}, or a Ray Tune scheduler."
+        )
+    return named[scheduler]
+
+
+def _claim(
+    folder: Folder, recipe: Recipe, config: Config, space: Space, options: SweepConfig
+) -> str | None:
+    """Record the sweep, or check that it continues the recorded one. Returns a note to show."""
+    scheduler = options.scheduler or "none"
+    search = {
+        "scheduler": scheduler if isinstance(scheduler, str) else type(scheduler).__name__,
+        "searcher": type(options.searcher).__name__ if options.searcher else "default",
+    } | {f"space.{name}": axis for name, axis in space.describe().items()}
+    search = json.loads(json.dumps(search, default=repr))
+
+    def fixed(settings: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in stored(Config(**settings)).items() if k not in OPERATIONAL}
+
+    record = claim(folder, SWEEP)
+    runs = (trial_folder(folder, trial.number) for trial in read_trials(folder))
+    if record and (any(t.steps for t in read_trials(folder)) or any(map(committed_steps, runs))):
+        changes = task_differences(record["task"], recipe.identity)
+        changes += differences(fixed(record["config"]), fixed(stored(config)))
+        refuse_if_any(folder, changes + differences(record["search"], search))
+    else:  # an attempt that trained nothing has no claim on the name
+        record = None
+        folder.delete("trials")
+    write_record(folder, SWEEP, task=recipe.identity, config=stored(config), search=search)
+    if record and record["task"]["source"] != recipe.identity["source"]:
+        return "Note: the task's source code has changed since this sweep last ran."
+    return None
+
+
+def _run_here(conductor: Conductor, plan: Plan, options: SweepConfig, board: Leaderboard) -> None:
+    from raytrain.engine.blame import tagged_errors
+    from raytrain.engine.group import Group
+    from raytrain.engine.process import local_device
+    from raytrain.engine.trials import TrialWorker
+
+    worker = TrialWorker(plan, Group(local_device(plan.config)))
+    board.note(f"Searching {conductor.tournament.budget} trials, one at a time in this process")
+    while trial := conductor.peek():
+        job = conductor.start(trial)
+        while trial.status == "running":
+            try:
+                with tagged_errors(rank=0):
+                    report = worker.run(job)
+            except RaytrainError as error:
+                report = Report.failure(error)
+                worker.forget()
+            job = job._replace(step=report.step)
+            conductor.report(trial, report)
+
+
+def _run_on_ray(conductor: Conductor, plan: Plan, options: SweepConfig, board: Leaderboard) -> None:
+    from raytrain.runtime import cluster
+
+    budget = conductor.tournament.budget
+    with cluster.placed(plan.config, sweep=True) as (config, capacity):
+        from raytrain.runtime.pool import Pool
+        from raytrain.search.on_tune import run_on_tune
+
+        pool = Pool(
+            plan._replace(config=config), capacity, min(options.concurrency or budget, budget)
+        )
+        board.note(
+            f"Searching {budget} trials, {pool.size} at a time on {config.workers} worker(s) each"
+        )
+        try:
+            pool.maintain()
+            run_on_tune(conductor, pool, config, options)
+        finally:
+            pool.close()
+
+
+def _conclude(
+    conductor: Conductor, task: Task, recipe: Recipe, space: Space, board: Leaderboard
+) -> Sweep:
+    folder, trials = conductor.folder, conductor.tournament.trials
+    sweep = Sweep(folder)
+    if not conductor.tournament.over:
+        board.note(f"The time is up. With name={sweep.config.name}, the same command goes on.")
+    if sweep.best is None:
+        if errors := [trial.error for trial in trials if trial.error]:
+            raise WorkerError(
+                f"No winner: {len(errors)} of {len(trials)} trials failed. {errors[0]}"
+            )
+        if not conductor.tournament.over:
+            raise RaytrainError("No winner: no trial ran to its end in time. Raise max_seconds.")
+        if any(trial.score is not None for trial in trials):
+            raise DivergedError("No winner: every trial diverged or was stopped before its end.")
+        raise DivergedError(
+            f"No winner: no trial had a finite {sweep.config.metric}. Search lower learning rates, "
+            "or look for NaN in the data."
+        )
+    winner = ranked(trials, sweep.config.sign)[0]
+    task_settings = arguments_of(make_task(task, split_settings(winner.settings)[1]))
+    folder.write(BEST, best_toml(sweep.best, winner, recipe, task_settings).encode())
+    for note in edge_notes(space, winner, sweep.best.config.decays):
+        board.note(note)
+    return sweep

@@ -1,0 +1,1 @@
+"""The files of runs and sweeps. `docs/format.md` describes them."""

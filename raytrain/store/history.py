@@ -1,0 +1,63 @@
+"""A run's metrics, as Parquet files of bounded size that are named by their first step."""
+
+from collections.abc import Mapping
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raytrain.errors import StorageError
+from raytrain.store.folder import Folder
+
+SCHEMA = pa.schema([("step", pa.int64()), ("name", pa.string()), ("value", pa.float64())])
+SEGMENT_ROWS = 20_000
+
+
+def _segments(folder: Folder) -> list[str]:
+    return [f"metrics/{name}" for name in folder.names("metrics") if name.endswith(".parquet")]
+
+
+def _segment_name(step: int) -> str:
+    return f"metrics/from-{step:09d}.parquet"
+
+
+def _read(folder: Folder, segment: str) -> pa.Table:
+    data = pa.BufferReader(folder.read(segment))
+    try:
+        return pq.ParquetFile(data, page_checksum_verification=True).read(use_threads=False)
+    except (pa.ArrowException, OSError) as error:
+        raise StorageError(f"{folder}/{segment} is damaged: {error}") from None
+
+
+def read_history(folder: Folder) -> pa.Table:
+    return pa.concat_tables([SCHEMA.empty_table(), *(_read(folder, s) for s in _segments(folder))])
+
+
+class HistoryWriter:
+    def __init__(self, folder: Folder, step: int) -> None:
+        """Continue after `step`. Later rows belong to work that was lost, and are dropped."""
+        self._folder = folder
+        self._rows: list[tuple[int, str, float]] = []
+        self._unwritten = False
+        segments = _segments(folder)
+        while segments and segments[-1] > _segment_name(step):
+            folder.delete(segments.pop())
+        if segments:
+            rows = list(zip(*_read(folder, segments[-1]).to_pydict().values(), strict=True))
+            self._rows = [row for row in rows if row[0] <= step]
+            self._unwritten = len(self._rows) < len(rows)
+            self.flush()
+
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        if len(self._rows) >= SEGMENT_ROWS:
+            self.flush()
+            self._rows = []
+        self._rows += [(step, name, value) for name, value in metrics.items()]
+        self._unwritten = True
+
+    def flush(self) -> None:
+        if self._unwritten and self._rows:
+            table = pa.table([list(c) for c in zip(*self._rows, strict=True)], schema=SCHEMA)
+            sink = pa.BufferOutputStream()
+            pq.write_table(table, sink, write_page_checksum=True)
+            self._folder.write(_segment_name(self._rows[0][0]), sink.getvalue())
+        self._unwritten = False

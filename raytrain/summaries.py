@@ -1,0 +1,41 @@
+"""What the command prints at the end."""
+
+import shlex
+
+from rich.console import Console
+
+from raytrain.output.leaderboard import standings
+from raytrain.results import Run, Sweep
+from raytrain.store.trials import ranked
+
+
+def describe_run(run: Run) -> str:
+    if run.score is None:
+        headline = f"{run.config.metric} had no finite value, so there are no best weights."
+    else:
+        weights = "the live weights" if run.ema_decay is None else f"ema_decay={run.ema_decay}"
+        headline = (
+            f"Best {run.config.metric}: {run.score:.6g} at step {run.best_step}, with {weights}"
+        )
+    return f"{headline}\nWeights: {run.weights_path}\nRun: {run.path}"
+
+
+def describe_sweep(sweep: Sweep) -> str:
+    best = sweep.best
+    assert best is not None
+    console = Console(width=200, color_system=None)
+    with console.capture() as table:
+        console.print(standings(sweep.records, sweep.config, rows=5))
+    searched = ranked(sweep.records, sweep.config.sign)[0].settings
+    settings = {
+        "warmup_steps" if name == "warmup_share" else name: value
+        for name, value in searched.items()
+    }
+    if "warmup_steps" in settings:
+        settings["warmup_steps"] = best.config.warmup_steps
+    settings["ema_decay"] = best.ema_decay
+    words = " ".join(f"{name}={'none' if v is None else v}" for name, v in settings.items())
+    return (
+        f"{table.get()}\nBest settings: {words}\n{describe_run(best)}\n"
+        f"Train it again: raytrain fit {shlex.quote(f'{sweep.path}/best.toml')}"
+    )

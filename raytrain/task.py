@@ -1,0 +1,121 @@
+"""The class that users subclass to describe what to train."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping, Sequence
+
+    import numpy as np
+    import torch
+    from torch import nn
+
+    from raytrain.config import Config
+    from raytrain.engine.group import Group
+
+
+class Task:
+    """A model, its data and its loss.
+
+    Write `model`, `dataset` and `loss`; everything else is optional. Constructor arguments are the
+    task's settings (`task.width=128`). Keep the constructor light, since the instance is sent to
+    the workers, and do downloads and loading in `setup`.
+    """
+
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """The task's usual settings and its deciding metric. Any other source overrides them."""
+
+    step: int = 0
+    """Optimizer steps done so far."""
+    config: Config
+    """The run's settings."""
+    device: torch.device
+    """Where the model and the batches are."""
+    rank: int = 0
+    """This worker's number, from 0."""
+
+    _group: Group
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        task = super().__new__(cls)
+        task._arguments = (args, kwargs)
+        return task
+
+    def model(self) -> nn.Module:
+        """Build the model. torch has just been seeded with the `seed` setting."""
+        raise NotImplementedError
+
+    def dataset(self, split: str) -> Any:
+        """The examples of "train" or "val": anything with `__len__` and `__getitem__`.
+
+        For "val" it may also be a dict of named sets, or None.
+        """
+        raise NotImplementedError
+
+    def loss(self, model: Any, batch: Any) -> torch.Tensor | Mapping[str, Any]:
+        """The mean loss over this batch, or a dict of means.
+
+        In a dict, `loss` is the total if it is there; otherwise every key that contains "loss" is
+        added up. Other keys are logged. `weight` is the number of things that the means were taken
+        over, such as tokens, and defaults to the number of examples.
+        """
+        raise NotImplementedError
+
+    def setup(self) -> None:
+        """Load tokenizers, downloads and frozen helpers. One worker on each node goes first."""
+
+    def collate(self, examples: list[Any]) -> Any:
+        """Make a batch from a list of examples."""
+        from torch.utils.data import default_collate
+
+        return default_collate(examples)
+
+    def order(self, dataset: Any, epoch: int, rng: np.random.Generator) -> Any:
+        """The indices of one epoch, in order. There may be any number of them, with repeats."""
+        return rng.permutation(len(dataset))
+
+    def lengths(self, dataset: Any) -> Sequence[int] | None:
+        """Each training example's length, so that micro-batches hold examples of like length."""
+        return None
+
+    def optimizer(self, model: Any, config: Config) -> Any:
+        """A torch optimizer, or parameters or parameter groups for the default AdamW."""
+        return model.parameters()
+
+    def after_step(self, model: Any) -> None:
+        """Runs without gradients after each optimizer step, before the averages are updated."""
+
+    def predict(self, model: Any, batch: Any) -> Any:
+        """One output for each example: a tensor, a list, or a dict or tuple of those."""
+        raise NotImplementedError
+
+    def metrics(self, predictions: list[Any]) -> Mapping[str, float]:
+        """Figures over all of one validation set's predictions, which are in the set's order."""
+        raise NotImplementedError
+
+    def evaluate(self, model: Any, batches: Iterable[Any]) -> Mapping[str, float]:
+        """Replaces `predict` and `metrics`. Runs on every worker with its share of the batches."""
+        raise NotImplementedError
+
+    def preview(self, model: Any, batch: Any) -> Mapping[str, Any]:
+        """Named strings and images ([H, W] or [C, H, W], from 0 to 1) for TensorBoard."""
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        """What to keep with a checkpoint: tensors, arrays, numbers and strings, in containers."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave."""
+
+    def gather(self, items: Any) -> Any:
+        """In `evaluate`: every worker's list or tensor, joined in the dataset's order."""
+        return self._group.concatenate(items)
+
+
+def defines(task: Task | type[Task], method: str) -> bool:
+    """Whether the task has its own version of one of `Task`'s methods."""
+    own = getattr(task, method)
+    return getattr(own, "__func__", own) is not getattr(Task, method)

@@ -1,0 +1,70 @@
+"""Classify 8x8 handwritten digits.
+
+The data is "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak (UCI Machine
+Learning Repository), as scikit-learn ships it.
+"""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
+
+import raytrain
+
+VALIDATION_EXAMPLES = 360
+
+
+class Digits(raytrain.Task):
+    defaults: ClassVar = {"steps": 1000, "batch_size": 64, "maximize": "val/accuracy"}
+
+    def __init__(
+        self,
+        width: Annotated[int, Field(ge=1)] = 256,
+        dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1,
+    ) -> None:
+        self.width, self.dropout = width, dropout
+        _data_file()  # a missing extra is reported before any worker starts
+
+    def model(self) -> nn.Module:
+        return nn.Sequential(
+            nn.Linear(64, self.width),
+            nn.ReLU(),
+            nn.Linear(self.width, self.width),
+            nn.ReLU(),
+            nn.Dropout(self.dropout),
+            nn.Linear(self.width, 10),
+        )
+
+    def dataset(self, split: str) -> TensorDataset:
+        table = np.loadtxt(_data_file(), delimiter=",", dtype=np.float32)
+        # The split has its own seed, so that runs with different seeds are scored alike.
+        rows = torch.from_numpy(np.random.RandomState(0).permutation(table))
+        rows = rows[VALIDATION_EXAMPLES:] if split == "train" else rows[:VALIDATION_EXAMPLES]
+        return TensorDataset(rows[:, :64] / 16, rows[:, 64].long())
+
+    def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
+        images, labels = batch
+        return nn.functional.cross_entropy(model(images), labels)
+
+    def predict(self, model: nn.Module, batch: list[Tensor]) -> list[bool]:
+        images, labels = batch
+        return (model(images).argmax(dim=1) == labels).tolist()
+
+    def metrics(self, predictions: list[Any]) -> dict[str, float]:
+        return {"accuracy": sum(predictions) / len(predictions)}
+
+
+def _data_file() -> Path:
+    # Importing scikit-learn to call load_digits() would add a second to every worker's start.
+    package = find_spec("sklearn")
+    if package is None or package.origin is None:
+        raise raytrain.InputError(
+            "The digits task needs scikit-learn, which the `digits` extra brings. "
+            "Run: pip install scikit-learn"
+        )
+    return Path(package.origin).parent / "datasets" / "data" / "digits.csv.gz"
