@@ -260,11 +260,11 @@ def validate(schema: type[BaseModel], values: Mapping[str, Any], partial: bool =
     try:
         return schema.model_validate(dict(values), context={"partial": partial})
     except ValidationError as error:
-        problems: dict[Any, str] = {}
+        problems: dict[str, str] = {}
         for problem in error.errors():
-            key = problem["loc"][0] if problem["loc"] else None
+            key = str(problem["loc"][0]) if problem["loc"] else ""
             reason = problem["msg"].removeprefix("Value error, ")
-            if isinstance(key, str):
+            if key:
                 reason = f"Bad setting {key}={values[key]!r}: {reason[0].lower()}{reason[1:]}. "
                 reason += f"({schema.model_fields[key].description})"
             # Of a union's alternatives, the one that got as far as a range says the most.

@@ -80,12 +80,12 @@ def identity_of(task: Task) -> dict[str, Any]:
     cls = type(task)
     settings = {name: p.default for name, p in _parameters(cls).items()} | arguments_of(task)
     try:
-        source = xxhash.xxh3_64_hexdigest(Path(inspect.getfile(cls)).read_bytes())
+        source = Path(inspect.getfile(cls)).read_bytes()
     except (OSError, TypeError):  # a notebook cell has no file, but its methods have code
         codes = [f.__code__ for f in vars(cls).values() if inspect.isfunction(f)]
-        source = xxhash.xxh3_64_hexdigest(_describe([(c.co_code, c.co_consts) for c in codes]))
+        source = _describe([(code.co_code, code.co_consts) for code in codes]).encode()
     stored = json.loads(json.dumps(settings, default=_describe, skipkeys=True))
-    return {"class": cls.__name__, "settings": stored, "source": source}
+    return {"class": cls.__name__, "settings": stored, "source": xxhash.xxh3_64_hexdigest(source)}
 
 
 def _describe(value: Any) -> str:

@@ -37,7 +37,7 @@ class Run:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._record: Any = read_record(folder, RUN)
+        self._record = read_record(folder, RUN)
         newest = next(readable_manifests(folder), None)
         self._summary = newest or self._record.get("pruned") or {"step": 0, "best": None}
         self.path = str(folder)
@@ -119,7 +119,7 @@ class Sweep:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._record: Any = read_record(folder, SWEEP)
+        self._record = read_record(folder, SWEEP)
         self.records = read_trials(folder)
         """Everything that the search knows about each trial."""
         self.path = str(folder)

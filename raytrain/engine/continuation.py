@@ -64,8 +64,8 @@ def check_continuation(
     changes = task_differences(record["task"], task)
     changes += differences(comparable(before), comparable(now))
     if now.minimize or now.maximize:
-        goals = [{"minimize": c.minimize, "maximize": c.maximize} for c in (before, now)]
-        changes += differences(*goals)
+        goal, new_goal = ({"minimize": c.minimize, "maximize": c.maximize} for c in (before, now))
+        changes += differences(goal, new_goal)
     if lengths is not None:
         changes += differences(record["lengths"], lengths, "examples in ")
     refuse_if_any(folder, changes)

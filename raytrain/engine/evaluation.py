@@ -2,8 +2,7 @@
 
 import contextlib
 import math
-import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -60,59 +59,64 @@ class Evaluator:
         if not self._bench.validation:
             return {}
         decays = [None, *self._config.decays]
-        scores = {decay: self._measure(decay, figures=False) for decay in decays}
-        if self._has_figures:
-            # Figures may need costly generation: unless they decide, one average is enough.
-            if self._config.metric in scores[None]:
-                best = best_of({decay: scores[decay] for decay in decays[1:]}, self._config)
-                decays = [None, best[0]] if best else [None]
-            for decay in decays:
-                scores[decay] |= self._measure(decay, figures=True)
+        with eval_mode(self._learner.model):
+            scores = {decay: self._measure(decay, self._losses) for decay in decays}
+            if self._has_figures:
+                # Figures may need costly generation: unless they decide, one average is enough.
+                if self._config.metric in scores[None]:
+                    best = best_of({decay: scores[decay] for decay in decays[1:]}, self._config)
+                    decays = [None, best[0]] if best else [None]
+                for decay in decays:
+                    scores[decay] |= self._measure(decay, self._figures)
         return scores
 
     def check_metric(self) -> None:
         """Fail at the start, not at the first evaluation, if the deciding metric never comes."""
-        known = self._measure(None, figures=False, most=self._batch_size * self._group.size)
-        if self._config.metric in known:
-            return
-        # A key may come from some batches only, and figures need a whole set.
-        known = self._measure(None, figures=False)
-        if self._has_figures and self._config.metric not in known:
-            known |= self._measure(None, figures=True)
-        if self._config.metric not in known:
-            raise unknown_metric(self._config, known)
+        # One batch a worker usually settles it. But a key may come from some batches only, and
+        # figures may need a whole set.
+        attempts = [(self._losses, self._batch_size * self._group.size), (self._losses, None)]
+        attempts += [(self._figures, None)] if self._has_figures else []
+        known: dict[str, float] = {}
+        with eval_mode(self._learner.model):
+            for measure, most in attempts:
+                known |= self._measure(None, measure, most)
+                if self._config.metric in known:
+                    return
+        raise unknown_metric(self._config, known)
 
     def previews(self, decay: float | None) -> dict[str, Any]:
         """The task's pictures and text for the first validation batch."""
         source = (self._bench.validation or [self._bench.train])[0]
         piece = Piece(self._task.step, 0, np.arange(min(self._batch_size, len(source))))
-        with self._weights(decay):
+        with eval_mode(self._learner.model), self._weights(decay):
             ((_, batch),) = self._batches(source, [piece], "preview")
             shown = self._task.preview(self._learner.model, batch)
-        if not isinstance(shown, Mapping):
-            raise InputError("preview() must return a dict of named strings and images.")
-        return map_tensors(lambda t: t.float().cpu() if t.is_floating_point() else t.cpu(), shown)
+            if not isinstance(shown, Mapping):
+                raise InputError("preview() must return a dict of named strings and images.")
+            return map_tensors(_own_host_copy, shown)
 
     def _measure(
-        self, decay: float | None, figures: bool, most: int | None = None
+        self,
+        decay: float | None,
+        measure: Callable[[Source, list[Piece]], dict[str, float]],
+        most: int | None = None,
     ) -> dict[str, float]:
-        measure = self._figures if figures else self._losses
         with self._weights(decay):
             sets = {s.name: measure(s, self._pieces(s, most)) for s in self._bench.validation}
         metrics = {f"{name}/{key}": value for name, of in sets.items() for key, value in of.items()}
         for key in next(iter(sets.values())):  # val/<key> is the plain mean over named sets
             if all(key in of_set for of_set in sets.values()):
-                metrics[f"val/{key}"] = statistics.mean(of_set[key] for of_set in sets.values())
+                metrics[f"val/{key}"] = sum(of_set[key] for of_set in sets.values()) / len(sets)
         return metrics
 
     @contextlib.contextmanager
     def _weights(self, decay: float | None) -> Iterator[None]:
+        """One average in the model. What the block does to buffers and task state is undone."""
         learner = self._learner
-        with eval_mode(learner.model), state_kept(self._task):
-            learner.buffers.remember()
-            with learner.averages.swapped_in(decay), learner.autocast():
-                yield
-            learner.buffers.restore()
+        learner.buffers.remember()
+        with state_kept(self._task), learner.averages.swapped_in(decay), learner.autocast():
+            yield
+        learner.buffers.restore()
 
     def _pieces(self, source: Source, most: int | None) -> list[Piece]:
         """This rank's batches: a contiguous run, so that rank order is the dataset's order."""

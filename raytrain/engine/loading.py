@@ -44,7 +44,7 @@ class Source:
     def load(self, piece: Piece, seed: int) -> Any:
         if self._columns is not None:
             indices = torch.from_numpy(piece.indices)
-            return map_tensors(lambda column: column[indices], self._columns)
+            return map_tensors(lambda column: column.index_select(0, indices), self._columns)
         # Validation is the same at every step; training draws anew.
         step = piece.step if self.name == "train" else 0
         seed_all(derive(seed, "data", self.name, step, piece.number))

@@ -7,20 +7,25 @@ from typing import Any
 
 import torch
 
+_LEAVES = frozenset({bool, int, float, str, bytes, type(None)})
+
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     """The same structure, of the same types, with `function` applied to each tensor."""
     if isinstance(value, torch.Tensor):
         return function(value)
+    if type(value) in _LEAVES:
+        return value
+    if type(value) is list:
+        return [map_tensors(function, item) for item in value]
     if isinstance(value, Mapping):
         mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for key, item in value.items():
             mapped[key] = map_tensors(function, item)
         return mapped
     if isinstance(value, torch.nn.utils.rnn.PackedSequence):  # its batch sizes stay on the host
-        return value._make(
-            [function(value.data), value.batch_sizes, *map_tensors(function, list(value[2:]))]
-        )
+        indices = map_tensors(function, list(value[2:]))
+        return type(value)(function(value.data), value.batch_sizes, *indices)
     if isinstance(value, tuple | list):
         items = [map_tensors(function, item) for item in value]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)

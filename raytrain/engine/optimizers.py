@@ -1,11 +1,10 @@
 """The default fused AdamW, and a task's own optimizer, behind one interface."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
-from torch.optim.adamw import adamw
 
 from raytrain.config import Config
 from raytrain.errors import InputError, did_you_mean
@@ -96,6 +95,14 @@ def _adamw_groups(given: Any, config: Config) -> list[dict[str, Any]]:
     return groups
 
 
+class _Call(NamedTuple):
+    group: dict[str, Any]
+    parameters: list[torch.Tensor]
+    means: list[torch.Tensor]
+    squares: list[torch.Tensor]
+    steps: list[torch.Tensor]
+
+
 class FusedAdamW:
     """torch's fused AdamW kernel, which can skip a step on the device.
 
@@ -107,40 +114,54 @@ class FusedAdamW:
         self._groups = groups
         self.parameters = [p for group in groups for p in group["params"]]
         self.rates = [group["lr"] for group in groups]
+        self._steps = torch.zeros(len(self.parameters), device=self.parameters[0].device)
         self._state = {
-            p: (torch.zeros_like(p), torch.zeros_like(p), torch.zeros((), device=p.device))
-            for p in self.parameters
+            p: {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p), "step": step}
+            for p, step in zip(self.parameters, self._steps.unbind(), strict=True)
         }
+        self._whole = self._calls(self.parameters)
 
     def step(self, factor: float, finite: torch.Tensor) -> None:
-        found_inf = torch.where(finite, 0.0, 1.0)
-        for group in self._groups:
-            # A parameter that the step did not reach is left alone, as in plain torch.
-            rows = [(p, g, *self._state[p]) for p in group["params"] if (g := p.grad) is not None]
-            if rows:
-                parameters, gradients, means, squares, steps = map(list, zip(*rows, strict=True))
-                adamw(
-                    *(parameters, gradients, means, squares, [], steps),
-                    fused=True,
-                    found_inf=found_inf,
-                    lr=group["lr"] * factor,
-                    beta1=group["betas"][0],
-                    beta2=group["betas"][1],
-                    eps=group["eps"],
-                    weight_decay=group["weight_decay"],
-                    amsgrad=False,
-                    maximize=False,
-                )
+        calls, counted = self._whole, finite.float()
+        if all(p.grad is not None for p in self.parameters):
+            self._steps.add_(counted)
+        else:  # a parameter that the step did not reach is left alone, as in plain torch
+            calls = self._calls([p for p in self.parameters if p.grad is not None])
+            steps = [step for call in calls for step in call.steps]
+            torch._foreach_add_(steps, [counted] * len(steps))
+        found_inf = 1 - counted
+        for group, parameters, means, squares, steps in calls:
+            gradients: Any = [p.grad for p in parameters]
+            torch._fused_adamw_(
+                *(parameters, gradients, means, squares, [], steps),
+                found_inf=found_inf,
+                lr=group["lr"] * factor,
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                eps=group["eps"],
+                weight_decay=group["weight_decay"],
+                amsgrad=False,
+                maximize=False,
+            )
 
     def state_dict(self) -> dict[str, Any]:
-        keys = ("exp_avg", "exp_avg_sq", "step")
-        states = (dict(zip(keys, self._state[p], strict=True)) for p in self.parameters)
-        return {"state": dict(enumerate(states))}
+        return {"state": dict(enumerate(self._state.values()))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for index, own in self.state_dict()["state"].items():
+        for index, own in enumerate(self._state.values()):
             for key, tensor in own.items():
                 tensor.copy_(state["state"][index][key])
+
+    def _calls(self, reached: list[torch.Tensor]) -> list[_Call]:
+        """The kernel takes one group's tensors of one dtype at a time."""
+        calls: dict[Any, _Call] = {}
+        chosen = set(reached)
+        for index, group in enumerate(self._groups):
+            for p in filter(chosen.__contains__, group["params"]):
+                call = calls.setdefault((index, p.dtype), _Call(group, [], [], [], []))
+                for tensors, tensor in zip(call[1:], (p, *self._state[p].values()), strict=True):
+                    tensors.append(tensor)
+        return list(calls.values())
 
 
 class TorchOptimizer:

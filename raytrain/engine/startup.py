@@ -1,7 +1,6 @@
 """What is settled and checked before a run's first step."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import nn
 
@@ -31,7 +30,7 @@ def settle_config(
         )
     if not done:
         return resolve(config, steps)
-    record: Any = read_record(folder, RUN)
+    record = read_record(folder, RUN)
     check_continuation(folder, record, done, bench.identity, config, steps, bench.lengths)
     if record["task"]["source"] != bench.identity["source"]:
         log("Note: the task's source code has changed since this run was last trained.")
@@ -45,7 +44,7 @@ def check_split(
     config: Config,
     log: Callable[[str], None],
 ) -> None:
-    """Refuse to split a batch whose loss would change. If the run splits none, only point it out."""
+    """Refuse to split a batch whose loss would change. If the run splits none, point it out."""
     splits = micro_batch_count(config, bench.group.size) > 1
     if not config.check_split or ("split", splits) in bench.checks_passed:
         return

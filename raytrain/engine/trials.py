@@ -70,8 +70,8 @@ class TrialWorker:
         if "lr" in job.settings and "lr" not in bench.checks_passed:
             if not follows_lr(bench.task, training.learner.model, training.config):
                 raise InputError(
-                    "The task's optimizer() gives the same rates whatever config.lr is, so a search "
-                    "over lr would find nothing. Use config.lr in it, or take lr out of the space."
+                    "The task's optimizer() gives the same rates whatever config.lr is, so "
+                    "searching lr would find nothing. Use config.lr, or take lr out of the space."
                 )
             bench.checks_passed.add("lr")
         return training

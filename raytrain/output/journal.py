@@ -1,10 +1,10 @@
 """Everything that rank 0 writes about a run's metrics, behind one object."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from raytrain.output.log import Log, brief
+from raytrain.output.log import brief
 from raytrain.output.tensorboard import EventWriter
 from raytrain.store.folder import Folder
 from raytrain.store.history import HistoryWriter
@@ -14,7 +14,7 @@ _SECONDS_BETWEEN_FLUSHES = 10.0
 
 
 class Journal:
-    def __init__(self, folder: Folder, log: Log, step: int, steps: int) -> None:
+    def __init__(self, folder: Folder, log: Callable[[str], None], step: int, steps: int) -> None:
         self._log = log
         self._steps = steps
         self._history = HistoryWriter(folder, step)

@@ -6,6 +6,7 @@ If a Ray release lacks one, the functions here do nothing, and runs are slower b
 import contextlib
 import importlib
 import json
+import os
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -40,13 +41,22 @@ def _replaced(path: str, value: Any) -> Iterator[bool]:
         yield True
 
 
+def stock_launcher() -> str | None:
+    """The script that Ray starts each worker with."""
+    path = os.path.join(os.path.dirname(ray.__file__), "_private", "workers", "setup_worker.py")
+    return path if os.path.isfile(path) else None
+
+
 @contextlib.contextmanager
-def lean_start() -> Iterator[bool]:
-    """Around an embedded `ray.init`: leave out the processes that only a real cluster needs.
+def lean_start(launcher: str | None) -> Iterator[bool]:
+    """Around an embedded `ray.init`: start workers with `launcher`, and no cluster services.
 
     Yields whether the API server, which asks cloud metadata addresses about the machine, is off.
     """
+    # Ray joins this name to its own folder, which an absolute path overrides.
+    script = "ray._private.ray_constants:SETUP_WORKER_FILENAME"
     with (
+        _replaced(script, launcher or lookup(script)),
         _replaced("ray._private.node:Node.start_monitor", lambda *_, **__: None),
         _replaced("ray._private.node:Node.start_api_server", lambda *_, **__: None) as no_server,
         # Ray reads the variable behind this on import, which the user's program may have done.

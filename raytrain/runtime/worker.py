@@ -7,7 +7,7 @@ import socket
 import sys
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import ray
 import ray.train
@@ -72,8 +72,8 @@ def join_group(origin: Origin) -> "Group":
         torch.cuda.set_device(device)
 
     if size > 1 and hasattr(os, "SCHED_BATCH"):
-        # gloo's socket thread spins on a lock. If waking it may preempt the lock's holder, a
-        # collective on a busy node takes milliseconds. Threads inherit this policy, which forbids it.
+        # When gloo's threads may preempt each other on waking, a collective on a node with no idle
+        # core takes milliseconds. They inherit this policy, under which they may not.
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     store: dist.Store
@@ -89,7 +89,9 @@ def join_group(origin: Origin) -> "Group":
         )
         broadcast_from_rank_zero((host, port))
     else:
-        store = dist.TCPStore(*broadcast_from_rank_zero(None), size, False)
+        address: Any = broadcast_from_rank_zero(None)
+        host, port = address
+        store = dist.TCPStore(host, port, size, False)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT) if size > 1 else None

@@ -1,7 +1,5 @@
 """One trial going on from another's checkpoint."""
 
-from typing import Any
-
 from raytrain.config import Config
 from raytrain.engine.schedule import resolve
 from raytrain.store.folder import Folder
@@ -26,7 +24,7 @@ def copy_run(source: Folder, target: Folder) -> None:
 def inherit_run(source: Folder, target: Folder, config: Config) -> None:
     """Make the target a copy of the source that continues under `config`."""
     copy_run(source, target)
-    record: Any = read_record(target, RUN)
+    record = read_record(target, RUN)
     before = Config(**record["config"])
     config = resolve(config, before.steps, before)
     config = config.replace(minimize=before.minimize, maximize=before.maximize)

@@ -40,7 +40,7 @@ def run_on_tune(conductor: Conductor, pool: Pool, config: Config, options: Sweep
         {"mailbox": pool.mailbox, "storage": folder.location, "base": config},
     )
     tuner = tune.Tuner(
-        # The groups hold the CPUs and GPUs. A trial that reserved any could keep them from starting.
+        # The groups hold the CPUs and GPUs. Trials that reserved any could starve them.
         tune.with_resources(trainable, tune.PlacementGroupFactory([{"memory": 1024}])),
         tune_config=tune.TuneConfig(
             search_alg=_Searcher(link),
@@ -49,7 +49,7 @@ def run_on_tune(conductor: Conductor, pool: Pool, config: Config, options: Sweep
             reuse_actors=True,
             trial_name_creator=_Namer(link),
             trial_dirname_creator=_Namer(link),
-            **({} if foreign and foreign.metric else goal),  # type: ignore[arg-type]
+            **({} if foreign and foreign.metric else goal),
         ),
         run_config=tune.RunConfig(
             name=_EXPERIMENT,

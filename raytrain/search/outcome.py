@@ -45,7 +45,8 @@ def best_toml(run: Run, trial: Trial, recipe: Recipe, task_settings: dict[str, A
 
 def edge_notes(space: Space, winner: Trial, decays: list[float]) -> list[str]:
     notes = [
-        f"The best {name}, {value:g}, lies at the {side} edge of its range. A wider range may do better."
+        f"The best {name}, {value:g}, lies at the {side} edge of its range. "
+        "A wider range may do better."
         for name, value in winner.settings.items()
         if name in space.axes and (side := space.axes[name].edge(value))
     ]

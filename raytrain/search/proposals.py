@@ -101,7 +101,9 @@ class DefaultProposer:
             best = _MOST_FOR_A_MODEL // 4
             rest = np.linspace(best, len(ranked) - 1, _MOST_FOR_A_MODEL - best).astype(int)
             ranked = ranked[:best] + [ranked[index] for index in rest]
-        unit = {name: optuna.distributions.FloatDistribution(0, 1) for name in self._space.axes}
+        unit: Any = {
+            name: optuna.distributions.FloatDistribution(0, 1) for name in self._space.axes
+        }
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         with warnings.catch_warnings(action="ignore"):

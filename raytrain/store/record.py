@@ -11,7 +11,8 @@ RUN = "run.json"
 SWEEP = "sweep.json"
 
 
-def read_record(folder: Folder, name: str) -> dict[str, Any] | None:
+def read_record(folder: Folder, name: str) -> Any:
+    """The record as a dict, or None if the folder has none."""
     if not folder.exists(name):
         return None
     record = folder.read_json(name)
