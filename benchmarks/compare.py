@@ -32,7 +32,7 @@ def run(side, *arguments):
 
 
 def table(title, sides, rounds, unit="s", scale=1.0):
-    """Prints and returns medians. A side is (label, arguments), with its own rounds if it is slow."""
+    """Prints and returns medians. A side is (label, arguments) and, if slow, its own rounds."""
     times = {side[0]: [] for side in sides}
     for turn in range(rounds):
         for label, arguments, *fewer in sides:
@@ -66,7 +66,7 @@ def overhead():
         rounds=3,
     )
     each = (many - few) / 200
-    print(f"  each further trial: {each:.3f} s of wall time, {each * os.cpu_count():.3f} s of a worker's")
+    print(f"  each further trial: {each:.3f} s, or {each * os.cpu_count():.3f} s of one worker")
 
 
 def sweep_ddp():

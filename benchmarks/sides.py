@@ -162,7 +162,7 @@ class Stopwatch(Mlp):
         self.out = out
 
     def loss(self, model, batch):
-        if model.training and self.rank == 0:
+        if model.training and self.worker_rank == 0:
             if self.step == 0:
                 self.began = time.perf_counter()
             elif self.step == self.config.steps - 1:
@@ -258,7 +258,7 @@ class Weighed(Mlp):
         self.out = out
 
     def loss(self, model, batch):
-        if model.training and self.rank == 0 and self.step == self.config.steps - 1:
+        if model.training and self.worker_rank == 0 and self.step == self.config.steps - 1:
             import psutil
 
             with open(self.out, "a") as file:

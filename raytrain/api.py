@@ -1,15 +1,17 @@
 """`fit` and `tune`. Whatever can be refused is refused before torch or Ray is loaded."""
 
+import contextlib
 import os
 import secrets
+import shlex
+import sys
 import time
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from raytrain.config import Config, SweepConfig, overlay, split_settings, validate
 from raytrain.errors import DivergedError, InputError
-from raytrain.recipe import defaults_of, identity_of, make_task
+from raytrain.recipe import defaults_of, file_being_imported, identity_of, in_job_folder, make_task
 from raytrain.task import Task
 
 if TYPE_CHECKING:
@@ -37,14 +39,15 @@ def fit(task: Task | type[Task] | str, **settings: Any) -> "Run":
     else:  # an attempt that saved nothing has no claim on the name
         write_record(folder, RUN, task=identity_of(task), config=stored(config), lengths={})
 
-    if config.workers == 0:
-        from raytrain.engine.local import train_here
+    with _saying_how_to_continue(config):
+        if config.workers == 0:
+            from raytrain.engine.local import train_here
 
-        train_here(task, config, folder)
-    else:
-        from raytrain.runtime.single_run import train_on_ray
+            train_here(task, config, folder)
+        else:
+            from raytrain.runtime.single_run import train_on_ray
 
-        train_on_ray(task, config, folder)
+            train_on_ray(task, config, folder)
 
     run = Run(folder)
     if run.status == "diverged":
@@ -68,11 +71,30 @@ def tune(task: Task | type[Task] | str, **settings: Any) -> "Sweep":
     from raytrain.search.sweep import run_sweep
 
     config, folder = _locate(task, config)
-    return run_sweep(task, config, validate(SweepConfig, usual | own), given, folder)
+    with _saying_how_to_continue(config):
+        return run_sweep(task, config, validate(SweepConfig, usual | own), given, folder)
+
+
+@contextlib.contextmanager
+def _saying_how_to_continue(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        name = shlex.quote(f"name={config.name}")
+        print(
+            f"Interrupted. To go on from the last checkpoint, run it again with {name}",
+            file=sys.stderr,
+        )
+        raise
 
 
 def _read(task: Any, settings: Mapping[str, Any]) -> tuple[Task, set[str], Config]:
     """The task, the names of the settings that the user gave, and the checked settings."""
+    if file := file_being_imported.get():
+        raise InputError(
+            f"{file} starts training when it is imported. "
+            'Put that call under `if __name__ == "__main__":`.'
+        )
     of_run, of_task = split_settings(settings)
     # Importing the task loads torch, so a misspelt setting is looked for first.
     validate(Config, of_run, partial=True)
@@ -89,8 +111,7 @@ def _locate(task: Task, config: Config) -> tuple[Config, "Folder"]:
     from raytrain.store.folder import Folder
 
     storage = os.path.expanduser(config.storage)
-    if "://" not in storage and {"runtime_resources", "working_dir_files"} <= set(Path.cwd().parts):
-        # A submitted job starts in a copy of its files, which Ray deletes afterwards.
+    if "://" not in storage and in_job_folder():
         storage = os.path.join(os.path.expanduser("~/ray_results"), storage)
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     name = config.name or f"{type(task).__name__.lower()}-{stamp}"

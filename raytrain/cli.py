@@ -1,6 +1,7 @@
 """The `raytrain` command."""
 
 import sys
+import textwrap
 from typing import Annotated, Any
 
 from cyclopts import App, Parameter
@@ -28,7 +29,10 @@ def _settings_help(*schemas: Any) -> str:
     for schema in schemas:
         for name, field in schema.model_fields.items():
             default = "" if field.default in (None, []) else f"={field.default}".lower()
-            lines.append(f"  {name + default:<23}{field.description}")
+            first = f"  {name + default:<22}"
+            lines += textwrap.wrap(
+                field.description, 80, initial_indent=first, subsequent_indent=" " * 24
+            )
     return "\n".join(lines)
 
 

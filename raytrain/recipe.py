@@ -10,6 +10,7 @@ import sys
 import types
 import typing
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,11 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from raytrain.errors import InputError, did_you_mean
 from raytrain.settings_input import Word
-from raytrain.task import Task, defines
+from raytrain.task import Task, check_attributes, defines
 
 BUILT_IN = {"digits": "raytrain.tasks.digits:Digits"}
 _FILE_PREFIX = "raytrain_task_"
+file_being_imported: ContextVar[str | None] = ContextVar("file_being_imported", default=None)
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,8 @@ def recipe_for(task: Task) -> Recipe:
             "connections in setup(), not in the constructor or in a global."
         ) from None
     by_file = source is not None and cls.__module__.startswith(("__main__", _FILE_PREFIX))
-    reference = f"{os.path.abspath(file) if by_file else cls.__module__}:{cls.__qualname__}"
+    path = (os.path.relpath if in_job_folder() else os.path.abspath)(file or ".")
+    reference = f"{path if by_file else cls.__module__}:{cls.__qualname__}"
     return Recipe(
         reference=next((k for k, v in BUILT_IN.items() if v == reference), reference),
         identity=identity_of(task),
@@ -68,6 +71,11 @@ def recipe_for(task: Task) -> Recipe:
         pickled=pickled,
         module=(cls.__module__, file, source) if source and cls.__module__ != "__main__" else None,
     )
+
+
+def in_job_folder() -> bool:
+    """A submitted job starts in a copy of its files, which Ray deletes afterwards."""
+    return {"runtime_resources", "working_dir_files"} <= set(Path.cwd().parts)
 
 
 def defaults_of(task: Task) -> dict[str, Any]:
@@ -107,11 +115,15 @@ def make_task(task: Any, settings: Mapping[str, Any]) -> Task:
     for method in ("model", "dataset", "loss"):
         if not defines(task, method):
             raise InputError(f"{cls.__name__} needs a {method}() method.")
-    if defines(task, "predict") < defines(task, "metrics"):
+    if defines(cls, "metrics") and not defines(task, "predict"):
         raise InputError(f"{cls.__name__} has metrics(), which needs predict() as well.")
-    if isinstance(task, Task) and not settings:
-        return task
-    arguments = arguments_of(task) if isinstance(task, Task) else {}
+    if isinstance(task, type) or settings:
+        task = _construct(cls, {} if isinstance(task, type) else arguments_of(task), settings)
+    check_attributes(task)
+    return task
+
+
+def _construct(cls: type[Task], arguments: dict[str, Any], settings: Mapping[str, Any]) -> Task:
     arguments |= {name: check_setting(cls, name, value) for name, value in settings.items()}
     for name, parameter in _parameters(cls).items():
         if parameter.default is parameter.empty and name not in arguments:
@@ -225,5 +237,9 @@ def _search_also(folder: str) -> None:
 def _execute_module(name: str, file: str, source: bytes) -> types.ModuleType:
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = file
-    exec(compile(source, file, "exec"), vars(module))
+    token = file_being_imported.set(file)
+    try:
+        exec(compile(source, file, "exec"), vars(module))
+    finally:
+        file_being_imported.reset(token)
     return module

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from raytrain.errors import InputError
+
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping, Sequence
 
@@ -32,7 +34,7 @@ class Task:
     """The run's settings."""
     device: torch.device
     """Where the model and the batches are."""
-    rank: int = 0
+    worker_rank: int = 0
     """This worker's number, from 0."""
 
     _group: Group
@@ -113,6 +115,21 @@ class Task:
     def gather(self, items: Any) -> Any:
         """In `evaluate`: every worker's list or tensor, joined in the dataset's order."""
         return self._group.concatenate(items)
+
+
+def check_attributes(task: Task) -> None:
+    """Refuse attributes of the user's that would hide a method, or be overwritten."""
+    for name, value in vars(task).items():
+        if name == "config":
+            clashes = not type(value).__module__.startswith("raytrain.")
+        else:
+            is_method = callable(vars(Task).get(name))
+            clashes = is_method and (not callable(value) or hasattr(value, "state_dict"))
+        if clashes:
+            raise InputError(
+                f"{type(task).__name__} sets self.{name}, a name that raytrain.Task already uses. "
+                "Give the attribute another name."
+            )
 
 
 def defines(task: Task | type[Task], method: str) -> bool:

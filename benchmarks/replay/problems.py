@@ -6,6 +6,7 @@ Fashion-MNIST (Zalando) from Debian's dataset-fashion-mnist; and the CMU Pronoun
 """
 
 import gzip
+import itertools
 from importlib.util import find_spec
 from pathlib import Path
 from typing import ClassVar
@@ -24,7 +25,7 @@ CONTEXT = 24
 
 
 def mlp(*widths):
-    layers = [m for a, b in zip(widths, widths[1:], strict=False) for m in (nn.Linear(a, b), nn.SiLU())]
+    layers = [m for a, b in itertools.pairwise(widths) for m in (nn.Linear(a, b), nn.SiLU())]
     return nn.Sequential(*layers[:-1])
 
 

@@ -18,7 +18,7 @@ EVALUATIONS = 20
 
 
 def record(problem):
-    """Validation losses by rate, warm-up, evaluation and weights: the live ones, then each decay."""
+    """Losses by rate, warm-up, evaluation and weights: the live ones, then each decay."""
     steps = problem.defaults["steps"]
     data = {split: problem().dataset(split) for split in ("train", "val")}
     losses = np.full((len(RATES), len(WARMUPS), EVALUATIONS, 1 + len(DECAYS)), np.nan, np.float32)
@@ -44,7 +44,9 @@ def record(problem):
             run = raytrain.load(Path(storage, "run"))
             for row in run.history.to_pylist():
                 if row["name"] in names and row["step"] % (steps // EVALUATIONS) == 0:
-                    losses[i, j, row["step"] * EVALUATIONS // steps - 1, names.index(row["name"])] = row["value"]
+                    losses[
+                        i, j, row["step"] * EVALUATIONS // steps - 1, names.index(row["name"])
+                    ] = row["value"]
     np.savez_compressed(
         CURVES / problem.__name__,
         losses=losses,

@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from raytrain.errors import InputError
+from raytrain.errors import InputError, RaytrainError, WorkerError
 
 if TYPE_CHECKING:
     from raytrain.config import Config
@@ -24,7 +24,7 @@ class Job(NamedTuple):
     trial: int
     settings: dict[str, Any]
     until: float = 1.0
-    """The share of the run to reach."""
+    """The share of the run to reach; see `schedule.rung_step`."""
     step: int | None = None
     """Where the trial's last job ended, if its folder has not been changed since."""
     report_seconds: float = math.inf
@@ -41,18 +41,21 @@ class Report(NamedTuple):
     arrived: bool = True
     """Whether it got as far as it was asked to."""
     diverged: bool = False
-    warming_up: bool = False
     score: float | None = None
     ema_decay: float | None = None
     present_score: float | None = None
     """The best of the live weights and the averages at this very step."""
     metrics: dict[str, float] = {}  # noqa: RUF012
+    warnings: tuple[str, ...] = ()
     error: str | None = None
     bad_input: bool = False
     cancelled: bool = False
     """The sweep is ending, and nothing else in this report holds."""
     out_of_time: bool = False
     """It came back early because of the deadline."""
+
+    def exception(self) -> RaytrainError:
+        return (InputError if self.bad_input else WorkerError)(self.error)
 
     @classmethod
     def failure(cls, error: Exception) -> "Report":

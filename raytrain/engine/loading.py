@@ -35,6 +35,11 @@ class Source:
         if len(dataset) == 0:
             fix = "" if name == "train" else ", or return None to train without validation"
             raise InputError(f"{call} is empty ({name}). Check the data's path and filters{fix}.")
+        if _looks_like_columns(dataset):
+            raise InputError(
+                f"{call} gave a tuple of {len(dataset)} arrays, which would be {len(dataset)} "
+                "examples. If they are columns, return TensorDataset(*them)."
+            )
         self.name, self.dataset, self._task = name, dataset, task
         self._columns = None if defines(task, "collate") else _as_columns(task, dataset)
 
@@ -110,6 +115,13 @@ def _to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch
     return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+
+def _looks_like_columns(dataset: Any) -> bool:
+    if type(dataset) is not tuple or not 1 < len(dataset) <= 4:
+        return False
+    rows = {len(item) if getattr(item, "ndim", 0) else 0 for item in dataset}
+    return len(rows) == 1 and rows.pop() > len(dataset)
 
 
 def _as_columns(task: Task, dataset: Any) -> Any:

@@ -48,20 +48,21 @@ class Training:
         self.folder, self._bench, self._group = folder, bench, bench.group
         self._leads = bench.group.rank == 0
         self.log = Log(folder, echo) if self._leads else lambda message: None
+        self.warnings: list[str] = []
         task = self._task = bench.fresh_task()
 
-        resumed, parts = read_newest(folder, self.log) or (None, {})
+        resumed, parts = read_newest(folder, self._warn) or (None, {})
         self.step: int = resumed["step"] if resumed else 0
         self.saved_step = self.step
         self.diverged: bool = resumed["diverged"] if resumed else False
-        task.config = settle_config(bench, config, folder, self.step, self.log)
+        task.config = settle_config(bench, config, folder, self.step, self._warn)
         model, precision = build_model(task, task.config, task.device)
         config = self.config = task.config = task.config.replace(precision=precision)
         assert config.steps is not None
         self.steps = config.steps
 
         autocast = autocast_for(config, task.device)
-        check_split(bench, model, autocast, config, self.log)
+        check_split(bench, model, autocast, config, self._warn)
         self.learner = Learner(task, model, autocast, config, bench.group)
         self._meter = Meter(bench.group)
         self.best = Best(config, resumed["best"] if resumed else None)
@@ -137,9 +138,6 @@ class Training:
         """Rank 0's clock since the start, for decisions that all ranks must share."""
         return self._group.share(time.monotonic() - self._started)
 
-    def step_at(self, share: float) -> int:
-        return max(1, math.ceil(round(share * self.steps, 6)))
-
     def present_score(self) -> float | None:
         """The score of the present weights or their best average. It leaves no trace in the run."""
         step, scores = self._evaluated
@@ -151,6 +149,10 @@ class Training:
                 return self.best.summary["score"] if self.best.summary else None
         best = best_of(scores, self.config)
         return best[1] if best else None
+
+    def _warn(self, message: str) -> None:
+        self.warnings.append(message)
+        self.log(message)
 
     def _log_step(self, speed: dict[str, float], evaluating: bool) -> dict[str, float]:
         config = self.config

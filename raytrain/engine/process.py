@@ -41,6 +41,7 @@ def loader_processes(config: Config, bench: Workbench) -> int:
     if config.loader_workers is not None:
         return config.loader_workers
     # On a CPU the cores are busy with the model.
-    if bench.group.device.type == "cpu" or not bench.train.can_fork:
+    sources = (bench.train, *bench.validation)
+    if bench.group.device.type == "cpu" or not all(source.can_fork for source in sources):
         return 0
     return min(8, max(0, int(config.cpus_per_worker or os.cpu_count() or 1) - 1))

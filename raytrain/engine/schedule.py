@@ -29,6 +29,17 @@ def rate_factor(config: Config, step: int) -> float:
     return config.lr_floor + (1 - config.lr_floor) * left
 
 
+def rung_step(config: Config, share: float) -> int:
+    """Where a trial is compared with others that have done `share` of the run.
+
+    A warm-up runs at half the rate on average, so half of its steps are made up for, and a trial
+    is never judged before it has reached its rate.
+    """
+    assert config.steps is not None
+    warmup = config.warmup_steps or 0
+    return min(config.steps, max(warmup, math.ceil(round(share * config.steps, 6)) + warmup // 2))
+
+
 def candidate_decays(steps: int) -> list[float]:
     """Up to four decays. The slowest averages over about a third of the run, or less."""
     return [d for d in _DECAY_LADDER if 1 / (1 - d) <= max(2, steps / 2.5)][-4:]

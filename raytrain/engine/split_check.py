@@ -14,7 +14,7 @@ from raytrain.engine import seeds
 from raytrain.engine.losses import read_terms
 from raytrain.engine.model import Autocast
 from raytrain.engine.nested import map_tensors
-from raytrain.engine.stream import cut, largest_micro_batch
+from raytrain.engine.stream import largest_micro_batch
 from raytrain.engine.workbench import TaskSnapshot, Workbench
 
 MESSAGE = (
@@ -45,8 +45,10 @@ def split_dependence(
     if any(_always_uses_batch_statistics(module) for module in model.modules()):
         return None
     indices = np.arange(_EXAMPLES)
-    # Pairs, since a batch of one breaks code that squeezes, unless the run has such batches too.
-    parts = cut(indices, min(2, largest_micro_batch(config, bench.group.size)), 1)
+    # Each example alone, but twice over: a batch of one breaks code that squeezes.
+    parts = list(
+        np.stack([indices] * min(2, largest_micro_batch(config, bench.group.size)), axis=1)
+    )
     snapshot = TaskSnapshot(bench.task)
     try:
         frozen = {id(p): p for p in model.parameters() if not p.requires_grad}
@@ -54,6 +56,8 @@ def split_dependence(
         # cuDNN has no backward pass for an RNN in eval mode, and rounds convolutions to TF32.
         with torch.backends.cudnn.flags(enabled=False):
             whole = probe.measure([indices])
+            if not math.isfinite(whole[0]):
+                return None
             if probe.differ(whole, probe.measure([indices[::-1].copy()])):
                 return None  # noise from a generator of the task's own
             split = probe.measure(parts)
@@ -65,10 +69,9 @@ def split_dependence(
         snapshot.restore()
     if not probe.differ(whole, split):
         return None
-    return (
-        f"{_EXAMPLES} examples give {whole[0]:.6g} together and {split[0]:.6g} in {len(parts)} "
-        f"parts, and the gradients differ by {_distance(whole[1], split[1]):.0%}"
-    )
+    finding = f"{_EXAMPLES} examples give {whole[0]:.6g} together and {split[0]:.6g} one by one"
+    distance = _distance(whole[1], split[1])
+    return f"{finding}, with gradients {distance:.0%} apart" if distance >= 0.01 else finding
 
 
 Measurement = tuple[float, list[torch.Tensor]]
@@ -78,7 +81,7 @@ class _Probe:
     def __init__(self, bench: Workbench, model: nn.Module, autocast: Autocast) -> None:
         self._bench, self._model, self._autocast = bench, model, autocast
         # Fetched once, so that an example has the same augmentation in every split.
-        first = next(bench.stream.batches(0, _EXAMPLES))
+        first = np.random.default_rng(0).permutation(next(bench.stream.batches(0, 256)))[:_EXAMPLES]
         self._examples = [bench.train.dataset[index] for index in first.tolist()]
         self._parameters = [p for p in model.parameters() if p.requires_grad]
         self._scale = 0.0
@@ -105,6 +108,8 @@ class _Probe:
         return total / weights, [p.grad / weights for p in self._parameters if p.grad is not None]
 
     def differ(self, first: Measurement, second: Measurement) -> bool:
+        if math.isfinite(first[0]) != math.isfinite(second[0]):  # a mean over nothing
+            return True
         with self._autocast():
             coarse = torch.is_autocast_enabled(self._bench.group.device.type)
         if coarse or torch.get_float32_matmul_precision() != "highest":

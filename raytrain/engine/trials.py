@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 from raytrain.config import Config, with_settings
+from raytrain.engine.blame import tagged_errors
 from raytrain.engine.group import Group
 from raytrain.engine.jobs import Job, Plan, Report
 from raytrain.engine.loop import Training
 from raytrain.engine.optimizers import follows_lr
 from raytrain.engine.process import torch_settings
+from raytrain.engine.schedule import rung_step
 from raytrain.engine.workbench import Workbench
-from raytrain.errors import InputError
+from raytrain.errors import InputError, RaytrainError
 from raytrain.recipe import identity_of, make_task
 from raytrain.store.folder import Folder
 from raytrain.store.trials import trial_folder
@@ -35,7 +37,18 @@ class TrialWorker:
         self._training: Training | None = None
         self._holds: Any = None
 
-    def run(self, job: Job) -> Report:
+    def attempt(self, job: Job) -> Report:
+        """A fault in the task comes back as a report. The loss of a peer is raised."""
+        try:
+            with tagged_errors(self._group.rank):
+                return self._run(job)
+        except RaytrainError as error:
+            report = Report.failure(error)
+        if self._group.size == 1:  # a larger group is replaced, and its DDP may be in mid-step
+            self.forget()
+        return report
+
+    def _run(self, job: Job) -> Report:
         began = time.monotonic()
         config, task_settings = with_settings(self._plan.config, job.settings)
         with torch_settings(config, self._group.device):
@@ -48,12 +61,17 @@ class TrialWorker:
         return report._replace(seconds=time.monotonic() - began)
 
     def forget(self) -> None:
-        """After an error, nothing that the task has touched can be trusted."""
-        self._bench = None
+        """Let go of the task and its data. After an error, they cannot be trusted."""
         self._drop_trial()
+        if self._bench:
+            self._bench = None
+            gc.unfreeze()
+            gc.collect()
 
     def _drop_trial(self) -> None:
-        compiled = self._training is not None and self._training.config.compile
+        if self._training is None:
+            return
+        compiled = self._training.config.compile
         self._training = self._holds = None
         if compiled:
             torch.compiler.reset()  # graphs would pile up until torch stops compiling new ones
@@ -61,10 +79,11 @@ class TrialWorker:
 
     def _start(self, job: Job, config: Config, task_settings: dict[str, Any]) -> Training:
         if not (self._bench and self._task_settings == task_settings and self._bench.suits(config)):
-            self._bench = None  # first, so that two datasets are never in memory at once
+            self.forget()  # first, so that two datasets are never in memory at once
             task = make_task(self._plan.recipe.build(), task_settings)
             self._bench = Workbench(task, identity_of(task), config, self._group)
             self._task_settings = task_settings
+            gc.freeze()  # so that the collection after each trial takes no time
         bench = self._bench
         training = Training(bench, config, trial_folder(self._folder, job.trial), echo=False)
         if "lr" in job.settings and "lr" not in bench.checks_passed:
@@ -77,7 +96,7 @@ class TrialWorker:
         return training
 
     def _train(self, training: Training, job: Job) -> Report:
-        until = training.step_at(job.until)
+        until = rung_step(training.config, job.until)
         first_step, began = training.step, training.seconds()
         seconds_left = self._group.share(job.deadline - time.time())
         seconds = 0.0
@@ -95,8 +114,8 @@ class TrialWorker:
             steps_trained=training.step - first_step,
             arrived=training.step >= until,
             out_of_time=training.step < until and seconds >= seconds_left,
+            warnings=tuple(training.warnings),
             diverged=training.diverged,
-            warming_up=training.step < (training.config.warmup_steps or 0),
             score=best.get("score"),
             ema_decay=best.get("ema_decay"),
             present_score=None if training.diverged else training.present_score(),

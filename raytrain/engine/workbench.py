@@ -13,7 +13,7 @@ from raytrain.engine.loading import Source
 from raytrain.engine.seeds import seed_all
 from raytrain.engine.stream import Stream
 from raytrain.errors import InputError
-from raytrain.task import Task, defines
+from raytrain.task import Task, check_attributes, defines
 
 
 class Workbench:
@@ -22,7 +22,7 @@ class Workbench:
         self.checks_passed: set[Any] = set()
         self._settings_read = {"seed": config.seed}
         task.config = cast(Config, _Watched(config, self._settings_read))
-        task.device, task.rank, task._group, task.step = group.device, group.rank, group, 0
+        task.device, task.worker_rank, task._group, task.step = group.device, group.rank, group, 0
 
         if group.local_rank != 0:
             group.barrier()
@@ -36,6 +36,7 @@ class Workbench:
             Source(task, dataset, name)
             for name, dataset in _named_sets(self._dataset("val", config)).items()
         ]
+        check_attributes(task)
         self.stream = Stream(task, self.train.dataset, config.seed, self._example_lengths())
         self.lengths = {source.name: len(source) for source in (self.train, *self.validation)}
         if len(set(map(repr, lengths := group.gather(self.lengths)))) > 1:

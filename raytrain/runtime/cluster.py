@@ -39,20 +39,29 @@ def placed(config: Config, sweep: bool) -> Iterator[tuple[Config, Capacity]]:
     """Connect to Ray, and fill in the workers. Afterwards Ray is as it was before."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(environment({k: os.environ.get(k, v) for k, v in _ENVIRONMENT.items()}))
-        stack.enter_context(_quiet_loggers())
         if threading.current_thread() is threading.main_thread():  # ray.init replaces it
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         address = os.environ.get("RAY_ADDRESS") or "local"  # `ray job submit` sets it too
         if address == "local" and not ray.is_initialized():
             capacity = machine_capacity()
-            config = place(config, capacity, sweep)  # what does not fit fails before Ray starts
+            # What does not fit fails before Ray starts, but only Ray can name a GPU's type.
+            config = place(config.replace(gpu_type=None), capacity, sweep).replace(
+                gpu_type=config.gpu_type
+            )
             stack.enter_context(embedded_ray(capacity, _needed_modules(config, capacity, sweep)))
+            if config.gpu_type:
+                place(
+                    config.replace(gpus_per_worker=config.gpus_per_worker or 1),
+                    cluster_capacity(),
+                    sweep,
+                )
         else:
             if not ray.is_initialized():
                 stack.callback(ray.shutdown)
                 _attach(address)
             capacity = cluster_capacity()
             config = place(config, capacity, sweep)
+        stack.enter_context(_quiet_loggers())
         yield config, capacity
 
 
@@ -83,6 +92,8 @@ def _attach(address: str) -> None:
 
 @contextlib.contextmanager
 def _quiet_loggers() -> Iterator[None]:
+    import ray.train  # noqa: F401  # it sets its own level on import
+
     with contextlib.ExitStack() as stack:
         for logger in map(logging.getLogger, ("ray", "ray.train", "ray.tune")):
             stack.callback(logger.setLevel, logger.level)

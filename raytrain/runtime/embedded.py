@@ -1,6 +1,7 @@
 """A private Ray for the length of one call: on loopback, silent, and gone afterwards."""
 
 import contextlib
+import importlib
 import logging
 import os
 import secrets
@@ -46,6 +47,9 @@ def embedded_ray(capacity: Capacity, preload: Sequence[str]) -> Iterator[None]:
         private.forget_token()
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-"))
         launcher = stack.enter_context(_fork_server(scratch, preload))
+        for module in preload:  # the driver's own imports, while the fork server does the same
+            if module.startswith("ray."):
+                importlib.import_module(module)
         stack.callback(ray.shutdown, wait_for_processes=True)
         with (
             private.lean_start(launcher) as no_api_server,

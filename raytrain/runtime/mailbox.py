@@ -1,6 +1,7 @@
 """The actor through which trials reach warm worker groups."""
 
 import asyncio
+import math
 from collections import Counter
 from typing import Any
 
@@ -19,6 +20,7 @@ class Mailbox:
         self._last_trial: dict[str, int] = {}
         self._losses: Counter[int] = Counter()
         self._gone: set[str] = set()
+        self._most_groups = math.inf
         self._closed = False
 
     async def run(self, job: Job) -> Report:
@@ -56,6 +58,14 @@ class Mailbox:
             self._answer(group, report)
         return self._last_trial.pop(group, None) is not None or turn is not None
 
+    async def keep_at_most(self, groups: int) -> None:
+        """Let idle groups end once there are more than this, so that their GPUs are freed."""
+        self._most_groups = groups
+        self._dispatch()
+
+    async def has_groups(self) -> bool:
+        return bool(self._idle or self._busy)
+
     async def close(self) -> None:
         self._closed = True
         self._queue, self._busy = [], {}
@@ -75,3 +85,5 @@ class Mailbox:
             group: Any = next(holders, None) or next(iter(self._idle))
             self._busy[group], self._last_trial[group] = job, job.trial
             self._idle.pop(group).set_result(job)
+        while self._idle and len(self._idle) + len(self._busy) > self._most_groups:
+            self._idle.pop(next(iter(self._idle))).set_result(None)

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import ray
@@ -17,7 +18,7 @@ from raytrain.errors import RaytrainError
 from raytrain.runtime import cluster
 from raytrain.runtime.mailbox import Mailbox
 from raytrain.runtime.resources import Capacity, groups_that_fit
-from raytrain.runtime.trainer import Launch, WorkersLost, end
+from raytrain.runtime.trainer import Launch, WaitingNotice, WorkersLost, end
 from raytrain.runtime.worker import Origin, join_group
 from raytrain.store.folder import Folder
 from raytrain.store.record import SWEEP
@@ -28,14 +29,17 @@ _GROUPS = "groups"
 
 
 class Pool:
-    def __init__(self, plan: Plan, capacity: Capacity, most_groups: int) -> None:
+    def __init__(
+        self, plan: Plan, capacity: Capacity, most_groups: int, note: Callable[[str], None]
+    ) -> None:
         self._plan, self._capacity, self._most = plan, capacity, most_groups
         self._folder = Folder(plan.storage)
         self._origin = Origin(plan.storage, SWEEP)
         self._names = (f"group-{number}" for number in itertools.count())
         self._launches: dict[str, Launch] = {}
         self._false_starts = 0
-        self._looked_at = time.monotonic()
+        self._look_at = 0.0
+        self._note, self._notice = note, WaitingNotice(plan.config)
         self.mailbox: Any = (
             ray.remote(Mailbox)
             .options(
@@ -51,16 +55,18 @@ class Pool:
         """How many trials may run at once."""
         return min(self._most, groups_that_fit(self._plan.config, self._capacity))
 
-    def maintain(self) -> None:
-        """Replace groups that have ended, and add groups as the cluster grows."""
-        if (
-            not self._capacity.embedded
-            and time.monotonic() > self._looked_at + _SECONDS_BETWEEN_LOOKS
-        ):
-            self._capacity, self._looked_at = cluster.cluster_capacity(), time.monotonic()
+    def maintain(self, open_trials: int) -> None:
+        """Replace lost groups, add some as the cluster grows, and free those with no trial left."""
+        if open_trials < self._most:
+            self._most = open_trials
+            self.mailbox.keep_at_most.remote(open_trials)
+        if not self._capacity.embedded and time.monotonic() > self._look_at:
+            self._look_at = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+            self._capacity = cluster.cluster_capacity()
+            if self._notice.due() and not ray.get(self.mailbox.has_groups.remote()):
+                self._note(self._notice.text)
         for name in [name for name, launch in self._launches.items() if launch.done.done()]:
             self._bury(name, self._launches.pop(name).done.result())
-        # After a shrink there are fewer to replace. Groups that are alive are never sent away.
         for name in itertools.islice(self._names, max(0, self.size - len(self._launches))):
             self._launches[name] = Launch(
                 functools.partial(_serve, name, self.mailbox, self._plan, self._origin),
@@ -79,7 +85,8 @@ class Pool:
         self._folder.delete(_GROUPS)
 
     def _bury(self, name: str, error: RaytrainError | None) -> None:
-        error = error or WorkersLost("A worker group ended by itself.")
+        if error is None:  # it was no longer needed
+            return
         lost = isinstance(error, WorkersLost)
         if ray.get(self.mailbox.group_ended.remote(name, Report.failure(error), lost)):
             self._false_starts = 0
@@ -92,20 +99,13 @@ class Pool:
 def _serve(name: str, mailbox: Any, plan: Plan, origin: Origin) -> None:
     group = join_group(origin)
 
-    from raytrain.engine.blame import tagged_errors
     from raytrain.engine.trials import TrialWorker
 
     worker, report = TrialWorker(plan, group), None
     while job := group.share(
         ray.get(mailbox.exchange.remote(name, report)) if group.rank == 0 else None
     ):
-        try:
-            with tagged_errors(group.rank):
-                report = worker.run(job)
-        except RaytrainError as error:
-            # Other ranks may be stuck in a collective, and a CUDA error outlasts its cause.
-            if group.size > 1 or group.device.type != "cpu":
-                raise
-            report = Report.failure(error)
-        if report.error:
-            worker.forget()
+        report = worker.attempt(job)
+        # Other ranks may be stuck in a collective, and a CUDA error outlasts its cause.
+        if report.error and (group.size > 1 or group.device.type != "cpu"):
+            raise report.exception()

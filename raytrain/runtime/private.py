@@ -6,7 +6,7 @@ If a Ray release lacks one, the functions here do nothing, and runs are slower b
 import contextlib
 import importlib
 import json
-import os
+import logging
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -18,6 +18,23 @@ from raytrain.store.folder import Folder
 
 CHECKPOINT_LIST = "checkpoint_manager_snapshot.json"
 _TRAIN = "ray.train.v2._internal"
+NAMES = {
+    "start_monitor": "ray._private.node:Node.start_monitor",
+    "start_api_server": "ray._private.node:Node.start_api_server",
+    "beyond_loopback": "ray._private.ray_constants:ENABLE_RAY_CLUSTER",
+    "launcher_name": "ray._private.ray_constants:SETUP_WORKER_FILENAME",
+    "launcher": "ray._private.workers.setup_worker:__file__",
+    "token_loader": "ray._raylet:AuthenticationTokenLoader",
+    "cpu_count": "ray._private.utils:get_num_cpus",
+    "limits": "ray._private.state:state.get_max_resources_from_cluster_config",
+    "report_logger": f"{_TRAIN}.execution.context:logger",
+    "controller": f"{_TRAIN}.execution.controller:TrainController",
+    "datasets": f"{_TRAIN}.callbacks:DatasetsCallback",
+    "cleaner": f"{_TRAIN}.callbacks.placement_group_callback:PlacementGroupCleanerCallback",
+    "group_callback": f"{_TRAIN}.execution.callback:WorkerGroupCallback",
+    "fixed_policy": f"{_TRAIN}.execution.scaling_policy:FixedScalingPolicy",
+    "forwarded": f"{_TRAIN}.constants:get_env_vars_to_propagate",
+}
 
 
 def lookup(path: str) -> Any:
@@ -43,8 +60,7 @@ def _replaced(path: str, value: Any) -> Iterator[bool]:
 
 def stock_launcher() -> str | None:
     """The script that Ray starts each worker with."""
-    path = os.path.join(os.path.dirname(ray.__file__), "_private", "workers", "setup_worker.py")
-    return path if os.path.isfile(path) else None
+    return lookup(NAMES["launcher"])
 
 
 @contextlib.contextmanager
@@ -54,33 +70,39 @@ def lean_start(launcher: str | None) -> Iterator[bool]:
     Yields whether the API server, which asks cloud metadata addresses about the machine, is off.
     """
     # Ray joins this name to its own folder, which an absolute path overrides.
-    script = "ray._private.ray_constants:SETUP_WORKER_FILENAME"
+    script = NAMES["launcher_name"]
     with (
         _replaced(script, launcher or lookup(script)),
-        _replaced("ray._private.node:Node.start_monitor", lambda *_, **__: None),
-        _replaced("ray._private.node:Node.start_api_server", lambda *_, **__: None) as no_server,
+        _replaced(NAMES["start_monitor"], lambda *_, **__: None),
+        _replaced(NAMES["start_api_server"], lambda *_, **__: None) as no_server,
         # Ray reads the variable behind this on import, which the user's program may have done.
-        _replaced("ray._private.ray_constants:ENABLE_RAY_CLUSTER", False),
+        _replaced(NAMES["beyond_loopback"], False),
     ):
         yield no_server
 
 
 def forget_token() -> None:
     """Ray keeps the first token that it reads for the life of the process."""
-    if loader := lookup("ray._raylet:AuthenticationTokenLoader"):
+    if loader := lookup(NAMES["token_loader"]):
         loader.instance().reset_cache()
 
 
 def machine_cpus() -> int | None:
     """The CPUs that an embedded Ray would find, a container's limit included."""
-    count = lookup("ray._private.utils:get_num_cpus")
+    count = lookup(NAMES["cpu_count"])
     return max(1, int(count(override_docker_cpu_warning=True))) if count else None
 
 
 def autoscaling_limits() -> dict[str, float] | None:
     """The most that the cluster can grow to, or None if it has no autoscaler."""
-    limits = lookup("ray._private.state:state.get_max_resources_from_cluster_config")
+    limits = lookup(NAMES["limits"])
     return limits() if limits else None
+
+
+def quiet_reports() -> None:
+    """Ray logs every report in full, through a logger that its own log level does not reach."""
+    if logger := lookup(NAMES["report_logger"]):
+        logger.setLevel(logging.WARNING)
 
 
 def drop_pruned_checkpoints(run: Folder) -> None:
@@ -98,12 +120,12 @@ def lean_trainer_class(embedded: bool) -> Any:
     """A `TorchTrainer` that starts fewer actors and can be aborted from another thread."""
     from ray.train.torch import TorchTrainer
 
-    controller = lookup(f"{_TRAIN}.execution.controller:TrainController")
-    datasets = lookup(f"{_TRAIN}.callbacks:DatasetsCallback")
-    cleaner = lookup(f"{_TRAIN}.callbacks.placement_group_callback:PlacementGroupCleanerCallback")
-    group_callback = lookup(f"{_TRAIN}.execution.callback:WorkerGroupCallback")
-    fixed_policy = lookup(f"{_TRAIN}.execution.scaling_policy:FixedScalingPolicy")
-    forwarded = lookup(f"{_TRAIN}.constants:get_env_vars_to_propagate")
+    controller = lookup(NAMES["controller"])
+    datasets = lookup(NAMES["datasets"])
+    cleaner = lookup(NAMES["cleaner"])
+    group_callback = lookup(NAMES["group_callback"])
+    fixed_policy = lookup(NAMES["fixed_policy"])
+    forwarded = lookup(NAMES["forwarded"])
     if not all([controller, datasets, cleaner, group_callback, fixed_policy, forwarded]):
         return TorchTrainer
 

@@ -1,8 +1,6 @@
 """Telling Ray Train about metrics and checkpoints without holding up training."""
 
-import logging
 import math
-import os
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -10,6 +8,7 @@ import ray.train
 
 from raytrain.engine.group import Group
 from raytrain.engine.loop import Progress
+from raytrain.runtime import private
 from raytrain.store.folder import Folder
 from raytrain.store.manifests import checkpoint_name
 
@@ -25,10 +24,7 @@ class Reporter:
 
     def __init__(self, folder: Folder, group: Group) -> None:
         self._folder, self._group = folder, group
-        # Ray logs every report in full, under a logger that is named after its file.
-        for name in list(logging.root.manager.loggerDict):
-            if name.startswith(os.path.dirname(ray.train.__file__)):
-                logging.getLogger(name).setLevel(logging.WARNING)
+        private.quiet_reports()
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._waiting: deque[Future[None]] = deque()
         self._metrics: dict[str, float] = {}

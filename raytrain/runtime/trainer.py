@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
@@ -11,7 +12,7 @@ from raytrain.config import Config
 from raytrain.errors import RaytrainError, WorkerError
 from raytrain.runtime import private
 from raytrain.runtime.controller_side import NoRetryOfBugs, OwnRendezvous
-from raytrain.runtime.resources import worker_needs
+from raytrain.runtime.resources import worker_needs, worker_range
 from raytrain.store.folder import Folder
 
 _SECONDS_TO_ABORT = 5.0
@@ -66,6 +67,22 @@ class Launch:
             self.done.set_result(_explain(error))
         else:
             self.done.set_result(None)
+
+
+class WaitingNotice:
+    """What to say, now and then, while no worker has been heard from."""
+
+    def __init__(self, config: Config) -> None:
+        self.text = (
+            f"Waiting for {worker_range(config)[0]} worker(s) with {worker_needs(config)} each to "
+            "be scheduled and set up. `ray status` shows what the cluster has free."
+        )
+        self._due_at = time.monotonic() + 30
+
+    def due(self) -> bool:
+        if due := time.monotonic() > self._due_at:
+            self._due_at = time.monotonic() + 300
+        return due
 
 
 def end(launches: list[Launch]) -> None:

@@ -5,18 +5,19 @@ import gc
 import os
 import socket
 import sys
+import uuid
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import ray
-import ray.train
-from ray.train.collective import broadcast_from_rank_zero
 
 from raytrain.errors import InputError
 from raytrain.store.folder import Folder
 
 if TYPE_CHECKING:
+    from torch.distributed import Store
+
     from raytrain.engine.group import Group
 
 # A warm group's other ranks wait this long for rank 0 to be given a trial.
@@ -49,14 +50,17 @@ def join_group(origin: Origin) -> "Group":
     # The collector would walk torch's million objects while they load, and in every later pass.
     gc.disable()
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP's advice on options that we set
+    # Matrix products then round alike on any number of threads, as a trial and its `fit` may have.
+    os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")
     import torch
     import torch.distributed as dist
+    from ray.train import get_context
     from ray.train.torch import get_device
 
     import raytrain.engine.loop  # noqa: F401
     from raytrain.engine.group import Group
 
-    context = ray.train.get_context()
+    context = get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
     if size > 1:
         import torch._dynamo  # DDP loads it
@@ -76,23 +80,31 @@ def join_group(origin: Origin) -> "Group":
         # core takes milliseconds. They inherit this policy, under which they may not.
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    store: dist.Store
-    if size == 1:
-        store = dist.HashStore()
-    elif rank == 0:
-        host = ray.util.get_node_ip_address()
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, 0), family=family)
-        port = listener.getsockname()[1]
-        store = dist.TCPStore(
-            host, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        broadcast_from_rank_zero((host, port))
-    else:
-        address: Any = broadcast_from_rank_zero(None)
-        host, port = address
-        store = dist.TCPStore(host, port, size, False)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    dist.init_process_group(backend, store=_meeting_place(rank, size), rank=rank, world_size=size)
     control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT) if size > 1 else None
     return Group(device, rank, size, context.get_local_rank(), control)
+
+
+def _meeting_place(rank: int, size: int) -> "Store":
+    import torch.distributed as dist
+    from ray.train.collective import broadcast_from_rank_zero as share
+
+    if size == 1:
+        return dist.HashStore()
+    host: Any = share(ray.util.get_node_ip_address())
+    if host in ("127.0.0.1", "::1"):
+        # One machine needs no socket, and torch's would ask a name server about its own address.
+        context = ray.get_runtime_context()
+        path = os.path.join(context.get_temp_dir(), context.get_session_name(), uuid.uuid4().hex)
+        return dist.FileStore(share(path), size)
+    if rank != 0:
+        return dist.TCPStore(host, share(None), size, False)
+    # Bound here, because torch would listen on every interface.
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family)
+    port = listener.getsockname()[1]
+    share(port)
+    return dist.TCPStore(
+        host, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )

@@ -6,7 +6,7 @@ from typing import Any
 
 from raytrain.config import Config, with_settings
 from raytrain.engine.jobs import Job, Report
-from raytrain.errors import InputError, WorkerError
+from raytrain.errors import WorkerError
 from raytrain.output.leaderboard import Leaderboard
 from raytrain.search.inheritance import inherit_run
 from raytrain.search.policies import Policy
@@ -14,6 +14,7 @@ from raytrain.search.proposals import Proposer
 from raytrain.search.tournament import Tournament
 from raytrain.store.folder import Folder
 from raytrain.store.trials import (
+    CONCLUDED,
     Trial,
     drop_weights,
     ranked,
@@ -42,22 +43,29 @@ class Conductor:
         self._deadline = time.time() + (max_seconds or math.inf)
         self._seconds_per_run: float | None = None
         self._errors: list[Report] = []
+        self._warnings: set[str] = set()
         self._hurried: Trial | None = None
         trials = read_trials(folder)
-        if trials and len(trials) < trials[-1].cohort[1]:  # the driver died while making a cohort
-            del trials[trials[-1].cohort[0] :]
         self._any_trained = any(trial.steps for trial in trials)
         self._winner = next(iter(ranked(trials, config.sign)), None)
         for trial in trials:
             if trial.status == "failed" and not self._any_trained:
                 trial.status, trial.error = "pending", None  # the task may have been mended since
-        board.follow(trials, max(budget, len(trials)))
+            elif trial.status in CONCLUDED and trial is not self._winner:
+                drop_weights(trial_folder(folder, trial.number))  # in case a kill came first
+        self._concluded = {t.number for t in trials if t.status in CONCLUDED}
         self._record([trial for trial in trials if trial.inherit is not None])
         self.tournament = Tournament(policy, proposer, budget, trials, self._record)
+        board.follow(trials, self.tournament.budget)
 
     @property
     def out_of_time(self) -> bool:
         return time.time() >= self._deadline
+
+    @property
+    def open_trials(self) -> int:
+        """How many trials have training ahead of them, at the most."""
+        return self.tournament.budget - len(self._concluded)
 
     @property
     def over(self) -> bool:
@@ -76,6 +84,10 @@ class Conductor:
         )
 
     def report(self, trial: Trial, report: Report) -> None:
+        for warning in report.warnings:
+            if warning not in self._warnings:
+                self._warnings.add(warning)
+                self._board.note(f"trial {trial.number}: {warning}")
         if report.error is None:
             self._any_trained = True
             if report.steps_trained:
@@ -101,6 +113,8 @@ class Conductor:
                 )
                 trial.inherit = None
                 write_trial(self.folder, trial)
+            if trial.status in CONCLUDED:
+                self._concluded.add(trial.number)
             if trial.status == "finished":
                 self._challenge_winner(trial)
             elif trial.status in _LOSERS:
@@ -132,5 +146,5 @@ class Conductor:
         enough = min(_SAME_ERRORS_TO_GIVE_UP, self.tournament.budget)
         if len(errors) >= enough and len({str(e.error).splitlines()[-1] for e in errors}) == 1:
             if errors[0].bad_input:
-                raise InputError(errors[0].error)
+                raise errors[0].exception()
             raise WorkerError(f"The first {len(errors)} trials all failed alike. {errors[0].error}")

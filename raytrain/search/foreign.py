@@ -12,9 +12,7 @@ from raytrain.errors import InputError
 from raytrain.search.axes import Axis, Choice, Range, Sampled
 from raytrain.search.space import Space
 from raytrain.settings_input import flatten_task
-from raytrain.store.trials import Trial
-
-_CONCLUDED = ("stopped", "finished", "diverged", "failed")
+from raytrain.store.trials import CONCLUDED, Trial
 
 
 class SearcherProposer:
@@ -31,13 +29,13 @@ class SearcherProposer:
 
     def remember(self, trials: Sequence[Trial]) -> None:
         for trial in trials:
-            if trial.status in _CONCLUDED and trial.score is not None:
+            if trial.status in CONCLUDED and trial.score is not None:
                 # Not every searcher can be told of points that it did not ask for.
                 with contextlib.suppress(NotImplementedError, ValueError):
                     self._searcher.add_evaluated_point(trial.settings, trial.score)
 
-    def cohort(self, numbers: range, earlier: Sequence[Trial]) -> list[Trial]:
-        for trial in [trial for trial in self._open if trial.status in _CONCLUDED]:
+    def wave(self, numbers: range, earlier: Sequence[Trial]) -> list[Trial]:
+        for trial in [trial for trial in self._open if trial.status in CONCLUDED]:
             self._open.remove(trial)
             usable = trial.status in ("stopped", "finished") and trial.score is not None
             result = {self._searcher.metric or "score": trial.score} if usable else None

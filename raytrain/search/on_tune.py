@@ -14,7 +14,7 @@ from ray import tune
 from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.logger import JsonLoggerCallback
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
-from ray.tune.search import Searcher
+from ray.tune.search import SearchAlgorithm, Searcher, SearchGenerator
 
 from raytrain.config import Config, SweepConfig
 from raytrain.engine.jobs import Report
@@ -43,7 +43,7 @@ def run_on_tune(conductor: Conductor, pool: Pool, config: Config, options: Sweep
         # The groups hold the CPUs and GPUs. Trials that reserved any could starve them.
         tune.with_resources(trainable, tune.PlacementGroupFactory([{"memory": 1024}])),
         tune_config=tune.TuneConfig(
-            search_alg=_Searcher(link),
+            search_alg=_Algorithm(_Searcher(link)),
             scheduler=foreign or _Scheduler(link),
             num_samples=-1,
             reuse_actors=True,
@@ -139,11 +139,22 @@ class _Searcher(Searcher):
                 return link.start(trial, trial_id)
         return Searcher.FINISHED if link.over else None
 
-    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        pass
 
-    def save(self, checkpoint_path: str) -> None:
-        pass
+class _Algorithm(SearchAlgorithm):
+    """Tune's own adapter for a searcher, under a type that its PBT schedulers accept.
+
+    They refuse searchers, whose model a changed trial would mislead. Ours sees the changes.
+    """
+
+    def __init__(self, searcher: Searcher) -> None:
+        self._adapter = adapter = SearchGenerator(searcher)
+        self.add_configurations = adapter.add_configurations
+        self.next_trial = adapter.next_trial
+        self.is_finished = adapter.is_finished
+
+    @property
+    def total_samples(self) -> int:
+        return self._adapter.total_samples
 
 
 class _Scheduler(FIFOScheduler):
@@ -187,7 +198,7 @@ class _Watcher(tune.Callback):
             self._leave(trial)
         if not link.over:
             with link.guarded():
-                link.pool.maintain()
+                link.pool.maintain(link.conductor.open_trials)
 
     def on_trial_start(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
         self._running[trial.trial_id] = trial

@@ -1,6 +1,7 @@
 """What becomes of a cohort once all of its trials have reached the same share of the run."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -19,47 +20,56 @@ class Policy(Protocol):
 
     def cohort_size(self, created: int, left: int) -> int: ...
 
-    def decide(self, rung: int, cohort: Sequence[Trial], earlier: Sequence[Trial]) -> set[int]:
-        """The trials that go on from `rung`. It may change the ones that are waiting there."""
+    def wave_size(self, created: int) -> int: ...
+
+    def decide(self, rung: int, cohort: Sequence[Trial]) -> list[Trial]:
+        """The trials that go on from `rung`, best first. It may change the ones waiting there."""
 
 
-def _cost(trial: Trial, rung: int, sign: int) -> float:
-    score = trial.rung_scores[rung] if rung < len(trial.rung_scores) else None
-    return math.inf if score is None or trial.status in ("diverged", "failed") else sign * score
+def _ranked(trials: Sequence[Trial], rung: int, sign: int) -> list[Trial]:
+    """Those with a finite score at this rung, best first."""
+    scores = {t: t.rung_scores[rung] for t in trials if rung < len(t.rung_scores)}
+    costs = {t: sign * score for t, score in scores.items() if score is not None}
+    return sorted(costs, key=costs.__getitem__)
 
 
 @dataclass(frozen=True)
 class FullLength:
-    """Every trial runs to its end."""
+    """Every trial runs to its end, so a cohort is one wave and nobody waits."""
 
-    first_cohort: int = 16
-    later_cohorts: int = 8
+    first_wave: int = 8
+    later_waves: int = 4
     rungs: tuple[float, ...] = (1.0,)
 
     def cohort_size(self, created: int, left: int) -> int:
-        return min(left, self.later_cohorts if created else self.first_cohort)
+        return min(left, self.wave_size(created))
 
-    def decide(self, rung: int, cohort: Sequence[Trial], earlier: Sequence[Trial]) -> set[int]:
-        return {trial.number for trial in cohort}
+    def wave_size(self, created: int) -> int:
+        return self.later_waves if created else self.first_wave
+
+    def decide(self, rung: int, cohort: Sequence[Trial]) -> list[Trial]:
+        return list(cohort)
 
 
 @dataclass(frozen=True)
 class Halving(FullLength):
-    """Synchronous successive halving: nobody goes on merely for arriving first."""
+    """Synchronous successive halving: nobody goes on merely for arriving first.
+
+    The sizes and shares were chosen with `benchmarks/replay`.
+    """
 
     sign: int = 1
-    rungs: tuple[float, ...] = (0.1, 0.3, 1.0)
+    first_cohort: int = 16
+    later_cohorts: int = 8
+    rungs: tuple[float, ...] = (0.05, 0.2, 1.0)
     keep: tuple[float, ...] = (6 / 16, 3 / 16)
     """The share of a cohort that goes on from each rung."""
 
-    def decide(self, rung: int, cohort: Sequence[Trial], earlier: Sequence[Trial]) -> set[int]:
-        costs = {trial.number: _cost(trial, rung, self.sign) for trial in cohort}
-        order = sorted(
-            (number for number in costs if costs[number] < math.inf), key=costs.__getitem__
-        )
-        going_on = set(order[: math.ceil(self.keep[rung] * len(cohort))])
-        # A trial that has not reached its rate yet cannot be judged.
-        return going_on | {t.number for t in cohort if t.warming_up and t.number in order}
+    def cohort_size(self, created: int, left: int) -> int:
+        return min(left, self.later_cohorts if created else self.first_cohort)
+
+    def decide(self, rung: int, cohort: Sequence[Trial]) -> list[Trial]:
+        return _ranked(cohort, rung, self.sign)[: math.ceil(self.keep[rung] * len(cohort))]
 
 
 # Settings that can change in mid-run without changing what a checkpoint means.
@@ -82,16 +92,18 @@ class Population:
     def cohort_size(self, created: int, left: int) -> int:
         return left
 
-    def decide(self, rung: int, cohort: Sequence[Trial], earlier: Sequence[Trial]) -> set[int]:
-        alive = [t for t in cohort if t.status == "waiting" and t.rung == rung]
-        order = sorted(alive, key=lambda trial: _cost(trial, rung, self.sign))
-        count = max(1, len(order) // 4)
-        leaders = [t for t in order[:count] if _cost(t, rung, self.sign) < math.inf]
-        laggards = [t for t in order[count:][-count:] if not t.warming_up]
-        for trial in laggards if leaders else ():
+    def wave_size(self, created: int) -> int:
+        return sys.maxsize
+
+    def decide(self, rung: int, cohort: Sequence[Trial]) -> list[Trial]:
+        alive = [trial for trial in cohort if trial.status == "waiting" and trial.rung == rung]
+        order, count = _ranked(alive, rung, self.sign), max(1, len(alive) // 4)
+        leaders = order[:count]
+        order += [trial for trial in alive if trial not in order]
+        for trial in order[count:][-count:] if leaders else ():
             rng = np.random.default_rng([self.seed, rung, trial.number])
             self._take_over(trial, leaders[rng.integers(len(leaders))], rng)
-        return {trial.number for trial in alive}
+        return order
 
     def _take_over(self, trial: Trial, leader: Trial, rng: np.random.Generator) -> None:
         settings = dict(leader.settings)

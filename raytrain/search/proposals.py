@@ -1,18 +1,21 @@
 """Which settings to try next: the user's own, a quasi-random design, then a model's guesses."""
 
+import contextlib
 import json
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from raytrain.search.axes import Choice, Grid
 from raytrain.search.space import Space
-from raytrain.store.trials import Trial
+from raytrain.store.trials import CONCLUDED, Trial
 
-_FEWEST_FOR_A_MODEL = 8
+_FEWEST_FOR_A_MODEL = 4
+_ROOM = 0.5  # of the spacing that the trials so far would have on an even grid
+_GUESSES = 6  # for each trial; the first with enough room is taken, else the one with most
 _MOST_FOR_A_MODEL = 96  # bounds the time per trial in a long sweep
 
 
@@ -20,7 +23,7 @@ class Proposer(Protocol):
     def remember(self, trials: Sequence[Trial]) -> None:
         """Take note of the trials of a sweep that is being continued."""
 
-    def cohort(self, numbers: range, earlier: Sequence[Trial]) -> list[Trial]:
+    def wave(self, numbers: range, earlier: Sequence[Trial]) -> list[Trial]:
         """The next trials: one for each number, or for the first few."""
 
 
@@ -38,11 +41,11 @@ class DefaultProposer:
     def remember(self, trials: Sequence[Trial]) -> None:
         self._tried.update(_key(trial.settings) for trial in trials)
 
-    def cohort(self, numbers: range, earlier: Sequence[Trial]) -> list[Trial]:
+    def wave(self, numbers: range, earlier: Sequence[Trial]) -> list[Trial]:
         space = self._space
         known = [trial for trial in earlier if trial.point and _has_result(trial)]
         if len(known) >= _FEWEST_FOR_A_MODEL and space.axes and not space.grid_points:
-            points = self._modelled(known, numbers)
+            points = self._modelled(known, earlier, numbers)
         else:
             points = [self._designed(number) for number in numbers]
         trials = []
@@ -75,14 +78,13 @@ class DefaultProposer:
         return Trial(number, settings, point)
 
     def _designed(self, number: int) -> list[float]:
-        """A point of Roberts' additive sequence, which covers the cube evenly at every length."""
-        dimensions = len(self._space.axes)
-        ratio = 2.0
-        for _ in range(40):  # converges on the root of x^(d+1) = x + 1
-            ratio = (1 + ratio) ** (1 / (max(dimensions, 1) + 1))
-        offset = np.random.default_rng(self._seed).random(dimensions)
-        point = (offset + number * ratio ** -np.arange(1.0, dimensions + 1)) % 1
-        return self._on_grid(number, point.tolist())
+        """A scrambled Sobol sequence covers each axis evenly, even with a few points."""
+        from torch.quasirandom import SobolEngine
+
+        if not self._space.axes:
+            return []
+        sobol = SobolEngine(len(self._space.axes), scramble=True, seed=self._seed)
+        return self._on_grid(number, sobol.fast_forward(number).draw()[0].tolist())
 
     def _on_grid(self, number: int, point: list[float]) -> list[float]:
         for index, axis in reversed(list(enumerate(self._space.axes.values()))):
@@ -91,35 +93,27 @@ class DefaultProposer:
                 point[index] = (position + 0.5) / len(axis.values)
         return point
 
-    def _modelled(self, known: list[Trial], numbers: range) -> list[list[float]]:
-        import optuna
-
-        # Scores of different lengths do not compare, but ranks do: further is better, and a
+    def _modelled(
+        self, known: list[Trial], earlier: Sequence[Trial], numbers: range
+    ) -> list[list[float]]:
+        # Scores at different lengths do not compare, but ranks do: further is better, and a
         # diverged or failed trial is worst.
-        ranked = sorted(known, key=self._standing)
+        ranked = [trial.point or [] for trial in sorted(known, key=self._standing)]
         if len(ranked) > _MOST_FOR_A_MODEL:
             best = _MOST_FOR_A_MODEL // 4
             rest = np.linspace(best, len(ranked) - 1, _MOST_FOR_A_MODEL - best).astype(int)
             ranked = ranked[:best] + [ranked[index] for index in rest]
-        unit: Any = {
-            name: optuna.distributions.FloatDistribution(0, 1) for name in self._space.axes
-        }
-        verbosity = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):
-            sampler = optuna.samplers.TPESampler(
-                n_startup_trials=0,
-                multivariate=True,
-                constant_liar=True,
-                seed=(self._seed + numbers.start) % 2**32,
-            )
-            study = optuna.create_study(sampler=sampler)
-            for rank, trial in enumerate(ranked):
-                params = dict(zip(unit, trial.point or (), strict=True))
-                study.add_trial(optuna.create_trial(params=params, distributions=unit, value=rank))
-            asked = [study.ask(unit).params for _ in numbers]
-        optuna.logging.set_verbosity(verbosity)
-        return [[params[name] for name in unit] for params in asked]
+        taken = np.array([trial.point for trial in earlier if trial.point])
+        with _tpe(ranked, seed=(self._seed + numbers.start) % 2**32) as guess:
+            for _ in numbers:
+                # A near twin of an earlier trial teaches nothing, and takes a place at each rung.
+                room = _ROOM / len(taken) ** (1 / taken.shape[1])
+                guesses: list[tuple[float, list[float]]] = []
+                while len(guesses) < _GUESSES and not (guesses and guesses[-1][0] >= room):
+                    point = guess()
+                    guesses.append((np.linalg.norm(taken - point, axis=1).min(), point))
+                taken = np.vstack([taken, max(guesses)[1]])
+        return taken[-len(numbers) :].tolist()
 
     def _standing(self, trial: Trial) -> tuple[float, float]:
         last = trial.rung_scores[-1] if trial.rung_scores else None
@@ -129,4 +123,28 @@ class DefaultProposer:
 
 
 def _has_result(trial: Trial) -> bool:
-    return bool(trial.rung_scores) or trial.status in ("diverged", "failed")
+    return bool(trial.rung_scores) or trial.status in CONCLUDED
+
+
+@contextlib.contextmanager
+def _tpe(ranked: list[list[float]], seed: int) -> Iterator[Callable[[], list[float]]]:
+    """Optuna's guesses in the unit cube, given points from best to worst."""
+    import optuna
+
+    unit: Any = {
+        f"x{i}": optuna.distributions.FloatDistribution(0, 1) for i in range(len(ranked[0]))
+    }
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            sampler = optuna.samplers.TPESampler(
+                n_startup_trials=0, multivariate=True, constant_liar=True, seed=seed
+            )
+            study = optuna.create_study(sampler=sampler)
+            for rank, point in enumerate(ranked):
+                params = dict(zip(unit, point, strict=True))
+                study.add_trial(optuna.create_trial(params=params, distributions=unit, value=rank))
+            yield lambda: list(map(study.ask(unit).params.__getitem__, unit))
+    finally:
+        optuna.logging.set_verbosity(verbosity)

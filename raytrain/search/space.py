@@ -15,7 +15,7 @@ from raytrain.search.axes import Axis, Choice, Grid, Range, Sampled
 from raytrain.settings_input import flatten_task, read_toml
 from raytrain.task import Task
 
-MOST_GRID_POINTS = 100_000
+MOST_GRID_POINTS = 10_000
 _KINDS = ("uniform", "log_uniform", "integer", "log_integer", "around", "choice", "grid")
 # Where the search starts if the user gives them; any other given setting is left out of it.
 _STARTING_POINTS = {"lr", "warmup_steps", "warmup_share"}

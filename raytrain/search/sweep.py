@@ -5,7 +5,7 @@ from typing import Any
 
 from raytrain.config import OPERATIONAL, Config, SweepConfig, split_settings, with_settings
 from raytrain.engine.continuation import differences, refuse_if_any, task_differences
-from raytrain.engine.jobs import Plan, Report
+from raytrain.engine.jobs import Plan
 from raytrain.errors import DivergedError, InputError, RaytrainError, WorkerError, did_you_mean
 from raytrain.output.leaderboard import Leaderboard
 from raytrain.recipe import Recipe, arguments_of, make_task, recipe_for
@@ -31,16 +31,16 @@ def run_sweep(
     config, task_settings = with_settings(config, space.fixed)
     task = make_task(task, task_settings)
     recipe = recipe_for(task)
-    policy = _policy(options, space, config)
+    budget = _budget(options, space)
+    policy = _policy(options, space, config, budget)
     proposer: Proposer = DefaultProposer(space, config.seed, config.sign)
     if options.searcher is not None:
         from raytrain.search.foreign import SearcherProposer
 
         proposer = SearcherProposer(options.searcher, space, config)
-    budget = _budget(options, space)
 
     with Leaderboard(folder, config) as board:
-        if source_changed := _claim(folder, recipe, config, space, options):
+        if source_changed := _claim(folder, recipe, config, space, options, policy.rungs):
             board.note(source_changed)
         conductor = Conductor(folder, config, policy, proposer, budget, options.max_seconds, board)
         if not conductor.over:
@@ -60,10 +60,13 @@ def _budget(options: SweepConfig, space: Space) -> int:
     return trials if options.searcher is not None else int(min(trials, space.distinct_points))
 
 
-def _policy(options: SweepConfig, space: Space, config: Config) -> policies.Policy:
+def _policy(options: SweepConfig, space: Space, config: Config, budget: int) -> policies.Policy:
     scheduler = options.scheduler or "none"
+    halving = policies.Halving(sign=config.sign)
+    if space.grid_points:  # no model guides a grid, so all of its points compete at once
+        halving = policies.Halving(sign=config.sign, first_cohort=budget, first_wave=budget)
     named: dict[str, policies.Policy] = {
-        "halving": policies.Halving(sign=config.sign),
+        "halving": halving,
         "pbt": policies.Population(space, config.seed, config.sign),
         # A user's searcher learns from each trial before it is asked for the next.
         "none": policies.FullLength(1, 1) if options.searcher else policies.FullLength(),
@@ -82,12 +85,18 @@ def _policy(options: SweepConfig, space: Space, config: Config) -> policies.Poli
 
 
 def _claim(
-    folder: Folder, recipe: Recipe, config: Config, space: Space, options: SweepConfig
+    folder: Folder,
+    recipe: Recipe,
+    config: Config,
+    space: Space,
+    options: SweepConfig,
+    rungs: tuple[float, ...],
 ) -> str | None:
     """Record the sweep, or check that it continues the recorded one. Returns a note to show."""
     scheduler = options.scheduler or "none"
     search = {
         "scheduler": scheduler if isinstance(scheduler, str) else type(scheduler).__name__,
+        "rungs": rungs,
         "searcher": type(options.searcher).__name__ if options.searcher else "default",
     } | {f"space.{name}": axis for name, axis in space.describe().items()}
     search = json.loads(json.dumps(search, default=repr))
@@ -96,8 +105,10 @@ def _claim(
         return {k: v for k, v in stored(Config(**settings)).items() if k not in OPERATIONAL}
 
     record = claim(folder, SWEEP)
-    runs = (trial_folder(folder, trial.number) for trial in read_trials(folder))
-    if record and (any(t.steps for t in read_trials(folder)) or any(map(committed_steps, runs))):
+    if record and any(
+        trial.steps or committed_steps(trial_folder(folder, trial.number))
+        for trial in read_trials(folder)
+    ):
         changes = task_differences(record["task"], recipe.identity)
         changes += differences(fixed(record["config"]), fixed(stored(config)))
         refuse_if_any(folder, changes + differences(record["search"], search))
@@ -111,24 +122,21 @@ def _claim(
 
 
 def _run_here(conductor: Conductor, plan: Plan, options: SweepConfig, board: Leaderboard) -> None:
-    from raytrain.engine.blame import tagged_errors
     from raytrain.engine.group import Group
     from raytrain.engine.process import local_device
     from raytrain.engine.trials import TrialWorker
 
     worker = TrialWorker(plan, Group(local_device(plan.config)))
     board.note(f"Searching {conductor.tournament.budget} trials, one at a time in this process")
-    while trial := conductor.peek():
-        job = conductor.start(trial)
-        while trial.status == "running":
-            try:
-                with tagged_errors(rank=0):
-                    report = worker.run(job)
-            except RaytrainError as error:
-                report = Report.failure(error)
-                worker.forget()
-            job = job._replace(step=report.step)
-            conductor.report(trial, report)
+    try:
+        while trial := conductor.peek():
+            job = conductor.start(trial)
+            while trial.status == "running":
+                report = worker.attempt(job)
+                job = job._replace(step=report.step)
+                conductor.report(trial, report)
+    finally:
+        worker.forget()
 
 
 def _run_on_ray(conductor: Conductor, plan: Plan, options: SweepConfig, board: Leaderboard) -> None:
@@ -139,14 +147,13 @@ def _run_on_ray(conductor: Conductor, plan: Plan, options: SweepConfig, board: L
         from raytrain.runtime.pool import Pool
         from raytrain.search.on_tune import run_on_tune
 
-        pool = Pool(
-            plan._replace(config=config), capacity, min(options.concurrency or budget, budget)
-        )
+        most = min(options.concurrency or budget, conductor.open_trials)
+        pool = Pool(plan._replace(config=config), capacity, most, board.note)
         board.note(
-            f"Searching {budget} trials, {pool.size} at a time on {config.workers} worker(s) each"
+            f"Searching {budget} trials, {pool.size} at a time, with workers={config.workers}"
         )
         try:
-            pool.maintain()
+            pool.maintain(conductor.open_trials)
             run_on_tune(conductor, pool, config, options)
         finally:
             pool.close()

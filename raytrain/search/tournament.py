@@ -12,9 +12,10 @@ _UNSETTLED = ("pending", "running")
 
 
 class Tournament:
-    """Trials are created in cohorts, whose members wait for each other at each rung.
+    """Trials compete in cohorts, whose members wait for each other at each rung.
 
-    Everything follows from the trials' records, so a sweep is restored by reading them again.
+    A cohort is filled in waves, and each wave is proposed once the ones before it have reached
+    the first rung. Everything follows from the trials' records, so reading them restores a sweep.
     """
 
     def __init__(
@@ -26,17 +27,27 @@ class Tournament:
         record: Callable[[list[Trial]], None],
     ) -> None:
         """`record` is called with the trials that have changed, before any of them trains on."""
-        self.policy, self.trials, self.budget = policy, trials, max(budget, len(trials))
+        self.policy, self.trials = policy, trials
         self._proposer, self._record = proposer, record
         self._ready: deque[Trial] = deque()
+        self._cohorts: dict[int, list[Trial]] = {}
         self.running = 0
+        if trials and len(trials) < trials[-1].wave[1]:  # the driver died while recording a wave
+            del trials[trials[-1].wave[0] :]
         proposer.remember(trials)
         for trial in trials:
+            self._cohorts.setdefault(trial.cohort, []).append(trial)
             if trial.status in _UNSETTLED:
                 trial.status = "pending"
                 self._ready.append(trial)
-        for cohort in {tuple(trial.cohort) for trial in trials if trial.status == "waiting"}:
-            self._settle(*cohort)
+        self._vacancies = {
+            key: cohort[0].cohort_size - len(cohort)
+            for key, cohort in self._cohorts.items()
+            if len(cohort) < cohort[0].cohort_size
+        }
+        self.budget = max(budget, self._promised())
+        for key in self._cohorts:
+            self._settle(key)
 
     @property
     def over(self) -> bool:
@@ -44,17 +55,13 @@ class Tournament:
 
     def peek(self) -> Trial | None:
         """The trial that should train next. A worker that would idle gets a new cohort."""
-        if not self._ready and len(self.trials) < self.budget:
-            first = len(self.trials)
-            size = self.policy.cohort_size(first, self.budget - first)
-            cohort = self._proposer.cohort(range(first, first + size), self.trials)
-            if not (cohort or self.running):  # it has nothing more to offer, nor to learn
-                self.budget = first
-            for trial in cohort:
-                trial.cohort = [first, first + len(cohort)]
-            self.trials += cohort
-            self._record(cohort)
-            self._ready += cohort
+        for key in list(self._vacancies):
+            if not self._ready and not any(t.status in _UNSETTLED for t in self._cohorts[key]):
+                self._add_wave(key)
+        if not self._ready and (left := self.budget - self._promised()):
+            key = len(self.trials)
+            self._cohorts[key], self._vacancies[key] = [], self.policy.cohort_size(key, left)
+            self._add_wave(key)
         return self._ready[0] if self._ready else None
 
     def start(self, trial: Trial) -> float:
@@ -68,23 +75,24 @@ class Tournament:
     def report(self, trial: Trial, report: Report) -> None:
         if report.error is None:
             trial.steps, trial.score, trial.ema_decay = report.step, report.score, report.ema_decay
-            trial.warming_up = report.warming_up
         if report.error is not None:
             trial.status, trial.error = "failed", report.error
         elif report.diverged:
             trial.status = "diverged"
+        elif report.step == report.steps:
+            rungs_left = len(self.policy.rungs) - trial.rung
+            trial.status = "finished"
+            trial.rung_scores = trial.rung_scores[: trial.rung] + [report.score] * rungs_left
         elif report.arrived:
-            trial.status, score = "waiting", report.present_score
-            if report.step == report.steps:
-                trial.status, score = "finished", report.score
-            trial.rung_scores = [*trial.rung_scores[: trial.rung], score]
+            trial.status = "waiting"
+            trial.rung_scores = [*trial.rung_scores[: trial.rung], report.present_score]
         self._record([trial])
         if trial.status != "running":
             self._left(trial)
 
     def stop(self, trial: Trial) -> None:
         """End a trial on somebody else's word."""
-        trial.status, trial.rung_scores = "stopped", trial.rung_scores or [trial.score]
+        trial.status = "stopped"
         self._record([trial])
         self._left(trial)
 
@@ -101,21 +109,44 @@ class Tournament:
         self._record([trial])
         self._ready.appendleft(trial)
 
+    def _promised(self) -> int:
+        return len(self.trials) + sum(self._vacancies.values())
+
+    def _add_wave(self, key: int) -> None:
+        cohort, first, vacancies = self._cohorts[key], len(self.trials), self._vacancies.pop(key)
+        size = min(vacancies, self.policy.wave_size(first))
+        wave = self._proposer.wave(range(first, first + size), self.trials)
+        for trial in wave:
+            trial.cohort, trial.cohort_size = key, len(cohort) + vacancies
+            trial.wave = [first, first + len(wave)]
+        if 0 < len(wave) < vacancies:
+            self._vacancies[key] = vacancies - len(wave)
+        elif not (wave or cohort or self.running):  # a user's searcher has nothing more to offer
+            self.budget = first
+        self.trials += wave
+        cohort += wave
+        self._record(wave)
+        self._ready += wave
+        self._settle(key)
+
     def _left(self, trial: Trial) -> None:
         self.running -= 1
-        self._settle(*trial.cohort)
+        self._settle(trial.cohort)
 
-    def _settle(self, first: int, end: int) -> None:
-        cohort = self.trials[first:end]
-        while waiting := [trial for trial in cohort if trial.status == "waiting"]:
+    def _settle(self, key: int) -> None:
+        cohort = self._cohorts[key]
+        while key not in self._vacancies and (
+            waiting := [t for t in cohort if t.status == "waiting"]
+        ):
             rung = min(trial.rung for trial in waiting)
             if any(trial.status in _UNSETTLED and trial.rung <= rung for trial in cohort):
                 return
-            going_on = self.policy.decide(rung, cohort, self.trials[:first])
             judged = [trial for trial in waiting if trial.rung == rung]
+            going_on = [t for t in self.policy.decide(rung, cohort) if t in judged]
             for trial in judged:
-                trial.status = "pending" if trial.number in going_on else "stopped"
-                trial.rung += trial.number in going_on
+                trial.status = "stopped"
+            for trial in going_on:
+                trial.status, trial.rung = "pending", rung + 1
             self._record(judged)
             # Ahead of new trials: results at full length are what the sweep is for.
-            self._ready.extendleft(reversed([t for t in judged if t.status == "pending"]))
+            self._ready.extendleft(reversed(going_on))

@@ -9,22 +9,24 @@ from raytrain.store.manifests import prune, readable_manifests
 from raytrain.store.record import RUN, read_record
 
 Status = Literal["pending", "running", "waiting", "stopped", "finished", "diverged", "failed"]
+CONCLUDED = ("stopped", "finished", "diverged", "failed")
 
 
-@dataclass
+@dataclass(eq=False)
 class Trial:
     number: int
     settings: dict[str, Any]
     point: list[float] | None = None
     """Where the settings lie in the unit cube of the space."""
-    cohort: list[int] = field(default_factory=list)
-    """The first trial that this one competes with, and the one after the last."""
+    cohort: int = 0
+    """The first of the `cohort_size` trials that it competes with."""
+    cohort_size: int = 1
+    wave: list[int] = field(default_factory=list)
+    """The first trial that was proposed together with it, and the one after the last."""
     status: Status = "pending"
     rung: int = 0
     """The rung that it is training towards, or waiting at."""
     rung_scores: list[float | None] = field(default_factory=list)
-    warming_up: bool = False
-    """Whether its warm-up had yet to end when it last reported."""
     steps: int = 0
     score: float | None = None
     ema_decay: float | None = None
