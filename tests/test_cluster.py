@@ -61,7 +61,8 @@ class Nodes:
     def add(self):
         # Ray lets a node join only with this. Its address is still the one that reaches the head.
         self.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
-        return self.start(f"--address={self.address}", "--num-cpus=1")
+        own_folder = f"--temp-dir={self.scratch}/{len(self.processes)}"
+        return self.start(f"--address={self.address}", "--num-cpus=1", own_folder)
 
     def kill(self, node):
         import psutil

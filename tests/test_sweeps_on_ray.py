@@ -1,5 +1,6 @@
 """Sweeps on a real Tuner and real warm worker groups."""
 
+import contextlib
 import os
 import signal
 from collections import Counter
@@ -148,13 +149,12 @@ def test_a_sweep_that_is_ended_in_trial_three_goes_on_there(command, tune, how):
     wait_for(lambda: len(notes(folder / "notes")) > 2 * 40 + 12 or process.poll())
     family = psutil.Process(process.pid).children(recursive=True)
     os.kill(process.pid, how)
+    for member in family if how == signal.SIGKILL else ():  # as when the machine is lost
+        with contextlib.suppress(psutil.NoSuchProcess):
+            member.kill()
     _, err = process.communicate()
     assert process.returncode == (130 if how == signal.SIGINT else -9), err
-    # After a SIGKILL, Ray's two agents try for a minute to tell the dead cluster about it.
-    agents = [p for p in family if how == signal.SIGKILL and p.is_running() and "Agent" in p.name()]
-    assert not psutil.wait_procs(set(family) - set(agents), timeout=30)[1]
-    for agent in agents:
-        agent.kill()
+    assert not psutil.wait_procs(family, timeout=30)[1]
     before = raytrain.load(folder / "runs/sweep")
     assert [row["status"] for row in rows(before)][:4] == ["finished"] * 2 + ["running", "pending"]
     saved = before.run(2).step

@@ -69,7 +69,6 @@ def serve(listener: socket.socket, modules: list[str]) -> None:
 
 def _become_worker(connection: socket.socket) -> None:
     import runpy
-    import signal
     import threading
 
     os.setpgid(0, 0)  # Ray ends a worker's whole process group
@@ -87,10 +86,7 @@ def _become_worker(connection: socket.socket) -> None:
         os._exit(1)
 
     threading.Thread(target=end_with_client, daemon=True).start()
-    try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
-    finally:  # Ray's handler would raise inside the interpreter's shutdown, and print a traceback
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 if __name__ == "__main__":

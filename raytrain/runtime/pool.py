@@ -21,7 +21,6 @@ from raytrain.runtime.resources import Capacity, groups_that_fit
 from raytrain.runtime.trainer import Launch, WaitingNotice, WorkersLost, end
 from raytrain.runtime.worker import Origin, join_group
 from raytrain.store.folder import Folder
-from raytrain.store.record import SWEEP
 
 _SECONDS_BETWEEN_LOOKS = 2.0
 _MOST_FALSE_STARTS = 3
@@ -30,11 +29,16 @@ _GROUPS = "groups"
 
 class Pool:
     def __init__(
-        self, plan: Plan, capacity: Capacity, most_groups: int, note: Callable[[str], None]
+        self,
+        plan: Plan,
+        origin: Origin,
+        capacity: Capacity,
+        most_groups: int,
+        note: Callable[[str], None],
     ) -> None:
-        self._plan, self._capacity, self._most = plan, capacity, most_groups
+        self._plan, self._origin = plan, origin
+        self._capacity, self._most = capacity, most_groups
         self._folder = Folder(plan.storage)
-        self._origin = Origin(plan.storage, SWEEP)
         self._names = (f"group-{number}" for number in itertools.count())
         self._launches: dict[str, Launch] = {}
         self._false_starts = 0

@@ -16,12 +16,12 @@ from raytrain.task import Task
 
 
 def train_on_ray(task: Task, config: Config, folder: Folder) -> None:
-    recipe, follow = recipe_for(task), Follower(folder)
+    recipe, origin, follow = recipe_for(task), Origin(folder.location, RUN), Follower(folder)
     with cluster.placed(config, sweep=False) as (config, capacity):
         # Not at the top: an embedded Ray loads Ray Train while its own processes start.
         from raytrain.runtime.trainer import Launch, WaitingNotice, end
 
-        work = functools.partial(_work, recipe, config, Origin(folder.location, RUN))
+        work = functools.partial(_work, recipe, config, origin)
         launch = Launch(work, config, folder, capacity.embedded, retries=config.max_failures)
         notice = WaitingNotice(config)
         try:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from raytrain.errors import InputError
+from raytrain.recipe import in_job_folder
 from raytrain.store.folder import Folder
 
 if TYPE_CHECKING:
@@ -31,7 +32,8 @@ class Origin:
     storage: str
     record: str
     """A file that the driver has written in `storage`."""
-    directory: str = field(default_factory=os.getcwd)
+    # The workers of a submitted job start in their own node's copy of its files.
+    directory: str = field(default_factory=lambda: "" if in_job_folder() else os.getcwd())
     import_path: list[str] = field(default_factory=lambda: [os.path.abspath(p) for p in sys.path])
 
     def adopt(self) -> None:

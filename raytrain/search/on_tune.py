@@ -58,7 +58,7 @@ def run_on_tune(conductor: Conductor, pool: Pool, config: Config, options: Sweep
             verbose=0,
             callbacks=[_Watcher(link), JsonLoggerCallback(), *options.tune_callbacks],
             failure_config=tune.FailureConfig(max_failures=config.max_failures),
-            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False, num_to_keep=2),
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False, num_to_keep=4),
         ),
     )
     with _interrupt_ends(link):

@@ -141,14 +141,15 @@ def _run_here(conductor: Conductor, plan: Plan, options: SweepConfig, board: Lea
 
 def _run_on_ray(conductor: Conductor, plan: Plan, options: SweepConfig, board: Leaderboard) -> None:
     from raytrain.runtime import cluster
+    from raytrain.runtime.worker import Origin
 
-    budget = conductor.tournament.budget
+    budget, origin = conductor.tournament.budget, Origin(plan.storage, SWEEP)
     with cluster.placed(plan.config, sweep=True) as (config, capacity):
         from raytrain.runtime.pool import Pool
         from raytrain.search.on_tune import run_on_tune
 
         most = min(options.concurrency or budget, conductor.open_trials)
-        pool = Pool(plan._replace(config=config), capacity, most, board.note)
+        pool = Pool(plan._replace(config=config), origin, capacity, most, board.note)
         board.note(
             f"Searching {budget} trials, {pool.size} at a time, with workers={config.workers}"
         )

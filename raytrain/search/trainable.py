@@ -1,5 +1,6 @@
 """The actor that stands for a trial in Tune. The training happens in a warm worker group."""
 
+import signal
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,6 +49,11 @@ class WarmTrial(tune.Trainable):
             "done": done,
             REPORT: list(report._replace(metrics={})),
         }
+
+    def cleanup(self) -> None:
+        # Tune also terminates an actor that is already leaving. Ray's handler would then raise in
+        # the middle of its exit, and print a traceback on the user's terminal.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         """Only a user's scheduler asks for this, to pause a trial or to copy it to another."""
