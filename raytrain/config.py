@@ -216,6 +216,7 @@ class SweepConfig(BaseModel):
     space: Any = _setting("default", "A name in tune_spaces/, a TOML file, or a dict of domains.")
     scheduler: Any = _setting("halving", "halving, pbt, none, or a Ray Tune scheduler.")
     searcher: Any = _setting(None, "A Ray Tune searcher, in place of the default search.")
+    search_seed: Whole | None = _setting(None, "Seeds the choice of trials alone. Unset: seed.")
     tune_callbacks: list[Any] = _setting([], "Ray Tune callbacks.")
     concurrency: Count | None = _setting(None, "Most trials at once. Unset: what the cluster fits.")
     max_seconds: Positive | None = _setting(None, "A limit on the sweep's wall time.")

@@ -16,6 +16,10 @@ class StorageError(RaytrainError, OSError):
     """A run's files cannot be read or written."""
 
 
+class DamagedError(StorageError):
+    """A file is missing, or is not what was written. Reading it again will not help."""
+
+
 class WorkerError(RaytrainError, RuntimeError):
     """A worker raised an exception, or was lost more often than the run allows."""
 

@@ -24,6 +24,7 @@ from raytrain.settings_input import Word
 from raytrain.task import Task, check_attributes, defines
 
 BUILT_IN = {"digits": "raytrain.tasks.digits:Digits"}
+UNSAVED = "could_not_be_saved"
 _FILE_PREFIX = "raytrain_task_"
 file_being_imported: ContextVar[str | None] = ContextVar("file_being_imported", default=None)
 
@@ -117,10 +118,26 @@ def make_task(task: Any, settings: Mapping[str, Any]) -> Task:
             raise InputError(f"{cls.__name__} needs a {method}() method.")
     if defines(cls, "metrics") and not defines(task, "predict"):
         raise InputError(f"{cls.__name__} has metrics(), which needs predict() as well.")
-    if isinstance(task, type) or settings:
-        task = _construct(cls, {} if isinstance(task, type) else arguments_of(task), settings)
+    if getattr(getattr(cls, "__dataclass_params__", None), "frozen", False):
+        raise InputError(f"{cls.__name__} cannot be a frozen dataclass: raytrain sets self.step.")
+    if isinstance(task, type):
+        task = _construct(cls, {}, settings)
+    elif settings:
+        later = {k: v for k, v in _set_after_construction(task).items() if k not in settings}
+        task = _construct(cls, arguments_of(task), settings)
+        vars(task).update(later)
     check_attributes(task)
     return task
+
+
+def _set_after_construction(task: Task) -> dict[str, Any]:
+    fresh = vars(type(task)(**arguments_of(task)))
+    return {
+        name: value
+        for name, value in vars(task).items()
+        if name not in fresh
+        or (isinstance(value, int | float | str | None) and repr(value) != repr(fresh[name]))
+    }
 
 
 def _construct(cls: type[Task], arguments: dict[str, Any], settings: Mapping[str, Any]) -> Task:
@@ -139,6 +156,10 @@ def check_setting(cls: type[Task], name: str, value: Any) -> Any:
         raise InputError(
             f"{cls.__name__} has no setting task.{name}.{did_you_mean(f'task.{name}', known)} "
             f"Its settings: {', '.join(known) or 'none'}."
+        )
+    if isinstance(value, dict) and value.keys() == {UNSAVED}:
+        raise InputError(
+            f"task.{name} was {value[UNSAVED]}, which the file could not hold. Give it."
         )
     parameter = parameters[name]
     literal = value.literal() if isinstance(value, Word) else value

@@ -14,8 +14,6 @@ from raytrain.store.history import read_history
 from raytrain.store.manifests import (
     Manifest,
     best_file,
-    committed_steps,
-    read_manifest,
     readable_manifests,
 )
 from raytrain.store.record import RUN, SWEEP, read_record
@@ -64,7 +62,7 @@ class Run:
 
     @property
     def weights_path(self) -> str | None:
-        """The safetensors file of the best weights. Frozen and tied ones are in it at most once."""
+        """The safetensors file of the best weights. It leaves out unchanged and tied ones."""
         has_file = self.best_step and "files" in self._summary
         return f"{self.path}/{best_file(self.best_step or 0)}" if has_file else None
 
@@ -95,7 +93,7 @@ class Run:
             raise InputError(
                 f"This run has no average with decay {ema}, only {self.config.decays}."
             )
-        manifest = self._newest()
+        manifest = self._manifest()
         if which == "best" and not manifest["best"]:
             raise InputError(
                 f"{self.path} has no best weights: {self.config.metric} has had no finite value."
@@ -103,15 +101,15 @@ class Run:
         part = "best" if which == "best" else "model" if ema is None else f"ema_{ema}"
         return read_parts(self._folder, manifest, [part])[part]
 
-    def _newest(self) -> Manifest:
-        if steps := committed_steps(self._folder):
-            return read_manifest(self._folder, steps[0])
+    def _manifest(self) -> Manifest:
+        if "parts" in self._summary:
+            return self._summary
         if "pruned" in self._record:
             raise StorageError(
                 f"{self.path} lost in its sweep, so its weights were deleted. "
                 "`fit` with its settings trains them again."
             )
-        raise StorageError(f"{self.path} has no checkpoint yet.")
+        raise StorageError(f"{self.path} has no readable checkpoint.")
 
 
 class Sweep:

@@ -1,5 +1,6 @@
 """Settings as people give them: TOML files and `key=value` words."""
 
+import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -47,9 +48,9 @@ def read_settings(path: str | Path) -> dict[str, Any]:
         values["task"] = values.pop("task.class")
     for key in ("task", "space"):
         # A task or space that is named in a file is looked for beside that file first.
-        beside = Path(path).parent / str(values.get(key))
-        if Path(str(beside).rsplit(":", 1)[0]).is_file():
-            values[key] = str(beside)
+        beside = os.path.join(os.path.dirname(path), str(values.get(key)))
+        if os.path.isfile(beside.rsplit(":", 1)[0]):
+            values[key] = beside
     # TOML has no null.
     return {key: _value(key, value) if value == "none" else value for key, value in values.items()}
 
@@ -62,7 +63,7 @@ def parse_words(words: Iterable[str]) -> dict[str, Any]:
         if word.startswith("-"):
             key = key.lstrip("-").replace("-", "_")
             raise InputError(f"Settings are written as {key}={text or 'VALUE'}, not as {word}.")
-        if equals and not Path(word).is_file():
+        if equals and not os.path.isfile(word):
             overrides[key] = _value(key, text)
         elif word.lower().endswith(".toml"):
             files.append(read_settings(word))

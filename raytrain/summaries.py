@@ -17,7 +17,9 @@ def describe_run(run: Run) -> str:
         headline = (
             f"Best {run.config.metric}: {run.score:.6g} at step {run.best_step}, with {weights}"
         )
-    return f"{headline}\nWeights: {run.weights_path}\nRun: {run.path}"
+    return (
+        f"{headline}\nWeights: {run.weights_path}\nLoad them: raytrain.load({run.path!r}).weights()"
+    )
 
 
 def describe_sweep(sweep: Sweep) -> str:

@@ -42,7 +42,7 @@ class Task:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         task = super().__new__(cls)
-        task._arguments = (args, kwargs)
+        vars(task)["_arguments"] = (args, kwargs)
         return task
 
     def model(self) -> nn.Module:
@@ -122,6 +122,8 @@ def check_attributes(task: Task) -> None:
     for name, value in vars(task).items():
         if name == "config":
             clashes = not type(value).__module__.startswith("raytrain.")
+        elif name in ("step", "worker_rank"):
+            clashes = value != 0 and "_group" not in vars(task)
         else:
             is_method = callable(vars(Task).get(name))
             clashes = is_method and (not callable(value) or hasattr(value, "state_dict"))

@@ -76,11 +76,13 @@ def test_settings(tmp_path, settings, message):
         (variant(model=lambda _: nn.ReLU()), "no trainable parameters"),
         (variant(model=lambda _: nn.LazyLinear(1)), "lazy layers"),
         (variant(order=lambda *_: [0, 40]), "outside 0 to 39"),
+        (variant(preview=lambda *_: {"hwc": torch.ones(9, 9, 3)}), r"\[C, H, W\]"),
+        (variant(__init__=lambda s: setattr(s, "step", 5)), "sets self.step"),
         (variant(order=lambda *_: []), "non-empty"),
         (variant(lengths=lambda *_: [1]), "each of the 40 examples"),
         (variant(optimizer=lambda *_: [nn.Parameter(torch.ones(1))]), "not the model's"),
         (variant(optimizer=lambda _, m, c: [{"params": m.parameters(), "lrr": 1}]), "mean 'lr'"),
-        (variant(state_dict=lambda _: {"kind": int}), "Cannot save kind, which is a type"),
+        (variant(state_dict=lambda _: {"kind": int}), "Cannot save task.kind, which is a type"),
         (variant(predict=lambda *_: [1], metrics=lambda *_: {}), "gave 1 outputs for 11"),
         (variant(evaluate=lambda *_: 0.5), "dict of single numbers"),
     ],
@@ -192,6 +194,12 @@ class TokenMean(Tokens):
         return super().loss(model, batch)["loss"]
 
 
+class Diffused(TokenMean):
+    def loss(self, model, batch):
+        x, *rest = batch
+        return super().loss(model, [x + torch.rand(len(x), 1) * torch.randn_like(x), *rest])
+
+
 class LanguageModel(raytrain.Task):
     """A token mean that starts out equal for all tokens, so that only the gradient shows it."""
 
@@ -213,7 +221,12 @@ class LanguageModel(raytrain.Task):
 class TestALossThatDependsOnTheSplit:
     @pytest.mark.parametrize(
         "task",
-        [TokenMean(), LanguageModel(), variant(loss=lambda _, m, b: m(b[0]).square().sum())],
+        [
+            TokenMean(),
+            Diffused(),
+            LanguageModel(),
+            variant(loss=lambda _, m, b: m(b[0]).square().sum()),
+        ],
     )
     @pytest.mark.parametrize("precision", ["fp32", "bf16"])
     def test_it_is_refused_with_the_fix(self, fit, task, precision):
@@ -231,6 +244,10 @@ class TestALossThatDependsOnTheSplit:
         [
             Tokens(),
             Noisy(),
+            variant(
+                loss=lambda _, m, b: m(b[0] * torch.randint(9, (len(b[0]), 1))).square().mean()
+            ),
+            variant(loss=lambda _, m, b: m(b[0] * (torch.rand(b[0].shape) < 0.5)).square().mean()),
             "digits",
             variant(Noisy, loss=Regression.loss),  # random augmentation alone
             variant(model=lambda _: nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1))),

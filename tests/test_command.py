@@ -101,6 +101,13 @@ def test_a_mistake_is_one_line_and_loads_neither_torch_nor_ray(command, words, m
     assert not {line.split("|")[-1].strip() for line in lines} & {"torch", "ray"}
 
 
+def test_an_inline_space_and_a_long_value(tmp_path):
+    axes = [f"a_setting_with_a_long_name_{n} = {{ uniform = [0, 1] }}" for n in range(9)]
+    (tmp_path / "run.toml").write_text("\n".join(["[space]", *axes]))
+    settings = parse_words([str(tmp_path / "run.toml"), f"task.prompt={'x' * 300}"])
+    assert (len(settings["space"]), len(settings["task.prompt"])) == (9, 300)
+
+
 def test_help_lists_every_setting(command):
     shown = command("tune", "--help").stdout
     assert all(f"  {name}" in shown for name in [*Config.model_fields, *SweepConfig.model_fields])

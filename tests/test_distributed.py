@@ -8,7 +8,18 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import TensorDataset
-from toys import InOrder, Regression, assert_close, note, notes, plain_torch, points, series, values
+from toys import (
+    InOrder,
+    Regression,
+    assert_close,
+    assert_same_run,
+    note,
+    notes,
+    plain_torch,
+    points,
+    series,
+    values,
+)
 
 import raytrain
 
@@ -221,3 +232,27 @@ def test_a_checkpoint_at_every_step_outruns_rays_polls(fit):
 def test_a_range_of_workers(fit):
     run = fit(InOrder(), (1, 2), steps=5, batch_size=8)
     assert_close(run.weights("last"), plain_torch(InOrder(), 5, 8, 1e-3)[0])
+
+
+class Normalized(Regression):
+    """Each rank divides its loss by a running mean of its own losses."""
+
+    scale = torch.ones(())
+
+    def loss(self, model, batch):
+        loss = super().loss(model, batch)
+        self.scale = 0.5 * self.scale + 0.5 * loss.detach()
+        return loss / self.scale
+
+    def state_dict(self):
+        return {"scale": self.scale}
+
+    def load_state_dict(self, state):
+        self.scale = state["scale"]
+
+
+def test_each_rank_gets_its_own_task_state_back(fit):
+    settings = {"batch_size": 8, "eval_every": 5, "check_split": False}
+    fit(Normalized(), 2, steps=5, name="run", **settings)
+    run = fit(Normalized(), 2, steps=10, name="run", **settings)
+    assert_same_run(run, fit(Normalized(), 2, steps=10, **settings))

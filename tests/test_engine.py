@@ -417,3 +417,58 @@ def test_on_a_gpu(fit):
     assert_close(run.weights("last"), weights)
     assert_close(run.weights("last", ema=0.9), average)
     assert fit(Tokens(), **settings).score == pytest.approx(run.score, rel=0.05)
+
+
+def test_a_parameter_that_is_a_strided_view(fit):
+    class Sliced(InOrder):
+        def model(self):
+            model = super().model()
+            model[0].weight = nn.Parameter(torch.randn(8, 8)[:, ::2])
+            return model
+
+    run = fit(Sliced(), steps=5, batch_size=8, lr=0.05)
+    assert_close(run.weights("last"), plain_torch(Sliced(), 5, 8, 0.05)[0])
+
+
+def test_a_whole_model_that_arrives_in_eval_mode_is_trained_in_training_mode(fit):
+    class Loaded(Unlucky):
+        def model(self):
+            return super().model().eval()
+
+    assert fit(Loaded([]), steps=3).weights("last")["0.num_batches_tracked"] == 3
+
+
+@pytest.mark.parametrize("ema_decay", [None, 0.5])
+def test_evaluation_that_changes_weights_is_undone(fit, ema_decay):
+    class Renormed(raytrain.Task):
+        def model(self):
+            return nn.Embedding(8, 3, max_norm=1)
+
+        def dataset(self, split):
+            return torch.arange(4) + 4 * (split == "val")
+
+        def loss(self, model, batch):
+            return model(batch).mean()
+
+    often, once = (fit(Renormed(), steps=4, eval_every=n, ema_decay=ema_decay) for n in (1, 4))
+    assert_equal(often.weights("last"), once.weights("last"))
+    assert once.weights("last")["weight"][4:].norm(dim=1).max() > 1.01
+
+
+def test_an_order_that_reads_the_step_continues_exactly(fit):
+    class Curriculum(Regression):
+        def order(self, dataset, epoch, rng):
+            return rng.integers(1 + self.step, size=10 + self.step)
+
+    settings = {"batch_size": 4, "eval_every": 1}
+    fit(Curriculum(), steps=8, name="run", **settings)
+    run = fit(Curriculum(), steps=16, name="run", **settings)
+    assert_same_run(run, fit(Curriculum(), steps=16, **settings))
+
+
+def test_figures_replace_a_loss_key_of_the_same_name_for_every_average(fit):
+    class Both(Scored):
+        def loss(self, model, batch):
+            return {"loss": super().loss(model, batch), "figure": 0.9}
+
+    assert fit(Both([0.2]), steps=1, ema_decay=[0.5, 0.9], maximize="val/figure").score == 0.2

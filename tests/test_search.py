@@ -1,9 +1,11 @@
 """Spaces and the search itself, with the trials in this process."""
 
+import dataclasses
 import math
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -47,10 +49,11 @@ def test_halving_keeps_the_best_and_starts_from_the_users_settings(tune):
 
 
 def test_the_model_closes_in_on_the_best_rate(tune):
-    sweep = tune(Bowl(), trials=24, **BOWL)
-    misses = [abs(math.log10(row["lr"] / 4e-3)) for row in rows(sweep)]
-    assert sum(misses[8:16]) < sum(misses[:8]) / 2
-    assert sweep.best.config.lr == pytest.approx(4e-3, rel=0.15)
+    # Near an end of the range, where an even spread of trials is mostly far off.
+    sweeps = [tune(Bowl(best=1e-2), search_seed=seed, **BOWL) for seed in range(6)]
+    misses = np.abs(np.log10([sweep.trials["lr"].to_pylist() for sweep in sweeps]) + 2)
+    assert misses[:, 8:].mean() < 0.8 * misses[:, 1:8].mean()
+    assert misses.min(axis=1).max() < 0.2
 
 
 def test_a_long_warm_up_is_not_judged_before_it_ends(tune):
@@ -382,3 +385,123 @@ def test_a_time_limit_still_gives_a_winner_and_the_rest_can_follow(tune, monkeyp
     assert "pending" in sweep.trials["status"].to_pylist()
     finished = tune(Clocked(), trials=16, name="sweep", **BOWL)
     assert set(finished.trials["status"].to_pylist()) == {"stopped", "finished"}
+
+
+class Pretrained(Noisy):
+    """Its network and a generator are made in set-up, and its optimizer is kept as an attribute."""
+
+    def setup(self):
+        self.network, self.generator = super().model(), torch.Generator().manual_seed(1)
+
+    def model(self):
+        return self.network
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) * (1 + torch.rand((), generator=self.generator))
+
+    def optimizer(self, model, config):
+        self.sgd = torch.optim.SGD(model.parameters(), config.lr)
+        return self.sgd
+
+    def after_step(self, model):
+        self.sgd.param_groups[0]["weight_decay"] = 0.1
+
+
+class OwnGenerator(Pretrained):
+    model = Noisy.model
+
+
+class LateState(Noisy):
+    def model(self):
+        self.teacher = super().model()
+        return super().model()
+
+    def state_dict(self):
+        return self.teacher.state_dict()
+
+    def load_state_dict(self, state):
+        self.teacher.load_state_dict(state)
+
+
+@pytest.mark.parametrize("task", [Pretrained, OwnGenerator, LateState])
+def test_what_set_up_made_does_not_carry_training_into_the_next_trial(fit, tune, task):
+    sweep = tune(task(), steps=10, space={"lr": {"grid": [0.01, 0.02, 0.03]}}, scheduler="none")
+    expected = [fit(task(), steps=10, lr=lr).score for lr in (0.01, 0.02, 0.03)]
+    assert sweep.trials["score"].to_pylist() == expected
+
+
+SHARED_NETWORK = Regression().model()
+
+
+class Global(Regression):
+    def model(self):
+        return SHARED_NETWORK
+
+
+def test_a_model_that_outlives_the_task_is_never_trained_twice(tune):
+    sweep = tune(Global(), steps=2, space={"lr": {"grid": [0.01, 0.02]}}, scheduler="none")
+    assert "an earlier trial has trained" in rows(sweep)[1]["error"]
+
+
+def test_if_every_survivor_diverges_the_best_stopped_trial_gets_its_turn(fit, tune):
+    class LateBlowUp(Bowl):
+        def loss(self, model, batch):
+            doomed = self.config.lr > 2e-3 and self.step > 40
+            return super().loss(model, batch) * (math.nan if doomed else 1)
+
+    settings = BOWL | {"steps": 100}
+    sweep = tune(LateBlowUp(), space={"lr": {"grid": [4e-3, 3e-3, 1e-3, 1e-4]}}, **settings)
+    assert [row["status"] for row in rows(sweep)] == ["diverged"] * 2 + ["finished", "stopped"]
+    assert_same_run(sweep.best, fit(LateBlowUp(), lr=1e-3, **settings))
+
+
+def test_a_full_disk_stops_the_sweep_and_costs_no_trial(tune, monkeypatch):
+    write = folder.Folder._write
+
+    def failing(self, name, data):
+        if self.path.endswith("0001") and "step-000000008" in name:
+            raise OSError(28, "full")
+        write(self, name, data)
+
+    settings = {"steps": 8, "checkpoint_every": 4, "trials": 3, "scheduler": "none"}
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "_RETRY_DELAYS", ())
+        patch.setattr(folder.Folder, "_write", failing)
+        with pytest.raises(raytrain.StorageError, match="No space left"):
+            tune(Regression(), name="sweep", **settings)
+    assert rows(tune(Regression(), name="sweep", **settings)) == rows(
+        tune(Regression(), **settings)
+    )
+
+
+def test_a_default_yields_to_the_users_range_and_a_conflict_is_refused(tune):
+    space = {"lr": {"log_uniform": [1e-6, 1e-5]}, "weight_decay": 0.1}
+    assert rows(tune(Regression(), steps=1, trials=2, space=space))[0]["lr"] == 1e-5
+    with pytest.raises(InputError, match="given another value too"):
+        tune(Regression(), space=space, weight_decay=0.5)
+
+
+@dataclasses.dataclass
+class Shape:
+    width: int = 8
+
+
+class Shaped(Regression):
+    def __init__(self, shape: Shape, activation: type = nn.Tanh, spare: int = 0):
+        super().__init__(shape.width)
+
+
+def test_best_toml_holds_a_tasks_objects_or_asks_for_them(tune, tmp_path):
+    def again(task):
+        settings = read_settings(f"{tune(task, steps=1, trials=1).path}/best.toml")
+        return raytrain.fit(settings.pop("task"), storage=tmp_path, **settings)
+
+    assert again(Shaped(Shape(3))).weights()["0.weight"].shape == (3, 4)
+    with pytest.raises(InputError, match=r"task\.activation was .*ReLU.*could not hold"):
+        again(Shaped(Shape(3), nn.ReLU))
+
+
+def test_attributes_set_after_construction_survive_a_task_setting(fit):
+    task = Shaped(Shape(3))
+    task.width = 5
+    assert fit(task, steps=1, **{"task.spare": 1}).weights()["0.weight"].shape == (5, 4)

@@ -80,7 +80,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(fit, capsys, file):
     data = bytearray(path.read_bytes())
     data[9 if file == "manifest.json" else -1] ^= 1
     path.write_bytes(data)
-    if file != "optimizer.safetensors":
+    if file == "model.safetensors":
         with pytest.raises(raytrain.StorageError, match=f"{file} is damaged"):
             run.weights("last")
     assert_same_run(fit(Noisy(), name="run", **SETTINGS), fit(Noisy(), **SETTINGS))
@@ -217,3 +217,25 @@ def test_log_lines_are_time_stamped(fit):
     lines = Path(fit(Regression(), steps=4).path, "log.txt").read_text().splitlines()
     assert all(re.match(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d  ", line) for line in lines)
     assert "step 4/4" in lines[-1]
+
+
+def test_a_read_that_fails_is_no_reason_to_drop_a_checkpoint(fit, monkeypatch):
+    run, read = fit(Noisy(), name="run", **SETTINGS), folder.Folder._read
+
+    def failing(self, name, start):
+        if name.endswith("000009/model.safetensors"):
+            raise OSError(errno.EIO, "unwell")
+        return read(self, name, start)
+
+    monkeypatch.setattr(folder, "_RETRY_DELAYS", ())
+    monkeypatch.setattr(folder.Folder, "_read", failing)
+    with pytest.raises(raytrain.StorageError, match="Input/output error"):
+        fit(Noisy(), name="run", **SETTINGS)
+    assert raytrain.load(run.path).step == 9
+
+
+def test_a_damaged_history_does_not_block_training(fit, capsys):
+    run = fit(Noisy(), name="run", **SETTINGS)
+    next(Path(run.path).glob("metrics/*")).write_bytes(b"")
+    assert fit(Noisy(), name="run", **SETTINGS | {"steps": 10}).metrics["val/loss"] > 0
+    assert "part of the history is lost" in capsys.readouterr().err

@@ -61,16 +61,18 @@ class Averages:
 
     @contextlib.contextmanager
     def swapped_in(self, decay: float | None) -> Iterator[None]:
-        """Give the model one average's weights for a while. None keeps the live ones."""
-        if decay is None:
-            yield
-            return
-        self._read_live()
-        _copy(self._live(), self._parts[decay])
-        try:
-            yield
-        finally:
-            _copy(self._live(), self._scratch_parts)
+        """One average's weights, or the live ones for None. Afterwards all is as it was."""
+        live: list[torch.Tensor]
+        if not self.decays:  # a forward pass may change weights, as Embedding(max_norm=...) does
+            live = [p for p in self._model.parameters() if p.requires_grad]
+            saved = [p.detach().clone() for p in live]
+        else:
+            self._read_live()
+            live, saved = self._live(), self._scratch_parts
+        if decay is not None:
+            _copy(live, self._parts[decay])
+        yield
+        _copy(self._live() if self.decays else live, saved)
 
     def weights(self, decay: float | None) -> dict[str, Any]:
         """The model's state dict with one average in it. It shares memory with its sources."""

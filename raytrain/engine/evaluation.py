@@ -16,7 +16,8 @@ from raytrain.engine.nested import map_tensors
 from raytrain.engine.seeds import derive, seed_all
 from raytrain.engine.step import Learner
 from raytrain.engine.stream import Piece, cut, largest_micro_batch
-from raytrain.engine.workbench import Workbench, state_kept
+from raytrain.engine.task_state import state_kept
+from raytrain.engine.workbench import Workbench
 from raytrain.errors import InputError, did_you_mean
 from raytrain.task import defines
 
@@ -62,11 +63,13 @@ class Evaluator:
         with eval_mode(self._learner.model):
             scores = {decay: self._measure(decay, self._losses) for decay in decays}
             if self._has_figures:
+                figures, averages = self._measure(None, self._figures), decays[1:]
+                scores[None] |= figures
                 # Figures may need costly generation: unless they decide, one average is enough.
-                if self._config.metric in scores[None]:
-                    best = best_of({decay: scores[decay] for decay in decays[1:]}, self._config)
-                    decays = [None, best[0]] if best else [None]
-                for decay in decays:
+                if self._config.metric not in figures:
+                    best = best_of({decay: scores[decay] for decay in averages}, self._config)
+                    averages = [best[0]] if best else []
+                for decay in averages:
                     scores[decay] |= self._measure(decay, self._figures)
         return scores
 
@@ -111,7 +114,7 @@ class Evaluator:
 
     @contextlib.contextmanager
     def _weights(self, decay: float | None) -> Iterator[None]:
-        """One average in the model. What the block does to buffers and task state is undone."""
+        """One average in the model. What the block does to it or to the task is undone."""
         learner = self._learner
         learner.buffers.remember()
         with state_kept(self._task), learner.averages.swapped_in(decay), learner.autocast():

@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from raytrain.errors import InputError, RaytrainError, WorkerError
+from raytrain import errors
 
 if TYPE_CHECKING:
     from raytrain.config import Config
@@ -48,15 +48,18 @@ class Report(NamedTuple):
     metrics: dict[str, float] = {}  # noqa: RUF012
     warnings: tuple[str, ...] = ()
     error: str | None = None
-    bad_input: bool = False
+    error_class: str = "WorkerError"
     cancelled: bool = False
     """The sweep is ending, and nothing else in this report holds."""
     out_of_time: bool = False
     """It came back early because of the deadline."""
 
-    def exception(self) -> RaytrainError:
-        return (InputError if self.bad_input else WorkerError)(self.error)
+    def exception(self) -> errors.RaytrainError:
+        return getattr(errors, self.error_class)(self.error)
 
     @classmethod
-    def failure(cls, error: Exception) -> "Report":
-        return cls(error=str(error), bad_input=isinstance(error, InputError))
+    def failure(cls, error: errors.RaytrainError) -> "Report":
+        kinds = (
+            kind for kind in (errors.InputError, errors.StorageError) if isinstance(error, kind)
+        )
+        return cls(error=str(error), error_class=next(kinds, errors.WorkerError).__name__)

@@ -49,7 +49,9 @@ class Source:
     def load(self, piece: Piece, seed: int) -> Any:
         if self._columns is not None:
             indices = torch.from_numpy(piece.indices)
-            return map_tensors(lambda column: column.index_select(0, indices), self._columns)
+            return map_tensors(
+                lambda column: column.index_select(0, indices.to(column.device)), self._columns
+            )
         # Validation is the same at every step; training draws anew.
         step = piece.step if self.name == "train" else 0
         seed_all(derive(seed, "data", self.name, step, piece.number))
@@ -84,9 +86,9 @@ class Source:
 
     @cached_property
     def can_fork(self) -> bool:
-        """False if the dataset holds an open file or a GPU tensor, which copies cannot share."""
+        """False if an open file or a GPU tensor is involved, which forked copies cannot use."""
         try:
-            _HandleFinder(io.BytesIO()).dump(self.dataset)
+            _HandleFinder(io.BytesIO()).dump([self.dataset, self._task.collate([self.dataset[0]])])
         except Exception:
             return False
         return True

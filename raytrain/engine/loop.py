@@ -12,7 +12,13 @@ from raytrain.engine.meter import Meter
 from raytrain.engine.model import autocast_for, build_model
 from raytrain.engine.process import loader_processes
 from raytrain.engine.schedule import rate_factor
-from raytrain.engine.startup import check_split, settle_config
+from raytrain.engine.startup import (
+    check_follows_lr,
+    check_metric,
+    check_split,
+    find_checkpoint,
+    settle_config,
+)
 from raytrain.engine.state import Best, collect_parts, restore_parts
 from raytrain.engine.step import Learner
 from raytrain.engine.stream import Piece
@@ -21,7 +27,7 @@ from raytrain.errors import InputError
 from raytrain.output.journal import Journal
 from raytrain.output.log import Log
 from raytrain.store import trees
-from raytrain.store.checkpoints import CheckpointWriter, read_newest
+from raytrain.store.checkpoints import CheckpointWriter
 from raytrain.store.folder import Folder
 from raytrain.store.record import RUN, stored, write_record
 from raytrain.task import defines
@@ -44,14 +50,21 @@ class Progress:
 class Training:
     """One run on one rank, from its newest checkpoint if it has one."""
 
-    def __init__(self, bench: Workbench, config: Config, folder: Folder, echo: bool) -> None:
+    def __init__(
+        self,
+        bench: Workbench,
+        config: Config,
+        folder: Folder,
+        echo: bool,
+        searches_lr: bool = False,
+    ) -> None:
         self.folder, self._bench, self._group = folder, bench, bench.group
         self._leads = bench.group.rank == 0
         self.log = Log(folder, echo) if self._leads else lambda message: None
         self.warnings: list[str] = []
-        task = self._task = bench.fresh_task()
+        task = self._task = bench.task
 
-        resumed, parts = read_newest(folder, self._warn) or (None, {})
+        resumed, parts = find_checkpoint(folder, bench.group, self._warn)
         self.step: int = resumed["step"] if resumed else 0
         self.saved_step = self.step
         self.diverged: bool = resumed["diverged"] if resumed else False
@@ -63,19 +76,20 @@ class Training:
 
         autocast = autocast_for(config, task.device)
         check_split(bench, model, autocast, config, self._warn)
+        if searches_lr:
+            check_follows_lr(bench, model, config)
         self.learner = Learner(task, model, autocast, config, bench.group)
         self._meter = Meter(bench.group)
         self.best = Best(config, resumed["best"] if resumed else None)
         self._evaluated: tuple[int, Scores] = -1, {}
         if resumed:
-            restore_parts(parts, task, self.learner, self._meter)
+            restore_parts(parts, task, self.learner, self._meter, bench.group)
         task.step = self.step
-        trees.encode(task.state_dict(), lambda *_: None)  # fail now, not at the first checkpoint
+        state = {"task": task.state_dict(), "optimizer": self.learner.optimizer.state_dict()}
+        trees.encode(state, lambda *_: None)  # fail now, not at the first checkpoint
         self._processes = loader_processes(config, bench)
         self._evaluator = Evaluator(bench, self.learner, config, self._processes)
-        if config.metric.startswith("val/") and config.metric not in bench.checks_passed:
-            self._evaluator.check_metric()
-            bench.checks_passed.add(config.metric)
+        check_metric(bench, self._evaluator, config)
 
         self._group.barrier()  # every rank has read the folder before rank 0 changes it
         if self._leads:
@@ -123,9 +137,9 @@ class Training:
         if self.saved_step == self.step:
             return
         began = time.monotonic()
+        parts = collect_parts(self._task, self.learner, self._meter, self._group)
         if self._leads:
             self._journal.flush()
-            parts = collect_parts(self._task, self.learner, self._meter)
             if self.best.unsaved is not None:
                 parts["best"], self.best.unsaved = self.best.unsaved, None
             summary = {"step": self.step, "best": self.best.summary, "diverged": self.diverged}

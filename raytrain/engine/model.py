@@ -39,7 +39,11 @@ def build_model(task: Task, config: Config, device: torch.device) -> tuple[nn.Mo
                 if tensor.dtype in _HALF:
                     tensor.data = tensor.data.float()
 
-    kept_in_eval = [module for child in model.children() for module in _meant_for_eval(child)]
+    for p in model.parameters():  # the fused kernel takes a parameter's memory for one block
+        if p.requires_grad and torch.empty_like(p, device="meta").stride() != p.stride():
+            p.data = p.data.contiguous()
+
+    kept_in_eval = [module for module in _meant_for_eval(model) if module is not model]
     model.train()
     for module in kept_in_eval:
         module.eval()
@@ -80,6 +84,11 @@ def _check(model: Any) -> None:
         raise InputError("The model has lazy layers. Run one forward pass in model() to size them.")
     if not any(p.requires_grad for p in model.parameters()):
         raise InputError("The model has no trainable parameters.")
+    for name, value in model.state_dict().items():
+        if isinstance(value, torch.Tensor) and value.layout != torch.strided:
+            raise InputError(
+                f"{name} is sparse, and cannot be saved. Register it with persistent=False."
+            )
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
             raise InputError(f"Sparse gradients are not supported: give {name} sparse=False.")

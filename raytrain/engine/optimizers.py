@@ -8,7 +8,7 @@ from torch import nn
 
 from raytrain.config import Config
 from raytrain.errors import InputError, did_you_mean
-from raytrain.task import Task, defines
+from raytrain.task import Task
 
 
 class Optimizer(Protocol):
@@ -47,20 +47,10 @@ def build_optimizer(task: Task, model: nn.Module, config: Config) -> Optimizer:
     return optimizer
 
 
-def follows_lr(task: Task, model: nn.Module, config: Config) -> bool:
-    """Whether another `lr` would give the task's optimizer other rates."""
-    if not defines(task, "optimizer"):
-        return True
-
-    def rates(config: Config) -> list[float]:
-        task.config = config
-        given = task.optimizer(model, config)
-        own = isinstance(given, torch.optim.Optimizer)
-        return [
-            float(g["lr"]) for g in (given.param_groups if own else _adamw_groups(given, config))
-        ]
-
-    return rates(config.replace(lr=2 * config.lr)) != rates(config)
+def peak_rates(task: Task, model: nn.Module, config: Config) -> list[float]:
+    given = task.optimizer(model, config)
+    own = isinstance(given, torch.optim.Optimizer)
+    return [float(g["lr"]) for g in (given.param_groups if own else _adamw_groups(given, config))]
 
 
 def _adamw_groups(given: Any, config: Config) -> list[dict[str, Any]]:

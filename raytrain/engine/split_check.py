@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from raytrain.config import Config
 from raytrain.engine import seeds
@@ -15,7 +16,8 @@ from raytrain.engine.losses import read_terms
 from raytrain.engine.model import Autocast
 from raytrain.engine.nested import map_tensors
 from raytrain.engine.stream import largest_micro_batch
-from raytrain.engine.workbench import TaskSnapshot, Workbench
+from raytrain.engine.task_state import TaskSnapshot
+from raytrain.engine.workbench import Workbench
 
 MESSAGE = (
     "The loss depends on how the batch is split: {finding}. If it is a mean over tokens or masked "
@@ -74,6 +76,29 @@ def split_dependence(
     return f"{finding}, with gradients {distance:.0%} apart" if distance >= 0.01 else finding
 
 
+class _ConstantNoise(TorchFunctionMode):
+    """Makes a diffusion loss repeatable: its Gaussian noise and its times become constants.
+
+    Any other draw, such as a random mask, goes through and makes the check inconclusive.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (torch.randn, torch.randn_like, torch.rand, torch.randint):
+            return func(*args, **kwargs or {})
+        with seeds.preserved(self._device):
+            seeds.seed_all(0, self._device)
+            drawn = func(*args, **kwargs or {})
+        if func in (torch.randn, torch.randn_like):
+            return torch.full_like(drawn, 0.3)
+        if not drawn.numel() or math.prod(drawn.shape[1:]) > 1:
+            raise _Inconclusive
+        return torch.full_like(drawn, 0.4 if func is torch.rand else drawn.flatten()[0].item())
+
+
 Measurement = tuple[float, list[torch.Tensor]]
 
 
@@ -95,7 +120,7 @@ class _Probe:
             before = _random_state(device)
             examples = [map_tensors(torch.clone, self._examples[index]) for index in indices]
             batch = bench.train.collate(examples, device)
-            with self._autocast():
+            with self._autocast(), _ConstantNoise(device):
                 output = bench.task.loss(self._model, batch)
             if _random_state(device) != before:
                 raise _Inconclusive

@@ -1,19 +1,62 @@
 """What is settled and checked before a run's first step."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
 from raytrain.config import Config
 from raytrain.engine import split_check
 from raytrain.engine.continuation import check_continuation
+from raytrain.engine.evaluation import Evaluator
+from raytrain.engine.group import Group
 from raytrain.engine.model import Autocast
+from raytrain.engine.optimizers import peak_rates
 from raytrain.engine.schedule import resolve
 from raytrain.engine.stream import micro_batch_count
+from raytrain.engine.task_state import TaskSnapshot
 from raytrain.engine.workbench import Workbench
-from raytrain.errors import InputError
+from raytrain.errors import InputError, StorageError
+from raytrain.store.checkpoints import read_newest
 from raytrain.store.folder import Folder
+from raytrain.store.manifests import Manifest
 from raytrain.store.record import RUN, read_record
+from raytrain.task import defines
+
+
+def find_checkpoint(
+    folder: Folder, group: Group, warn: Callable[[str], None]
+) -> tuple[Manifest | None, dict[str, Any]]:
+    manifest, parts = read_newest(folder, warn, group.device) or (None, {})
+    steps = group.gather(manifest["step"] if manifest else 0)
+    if len(set(steps)) > 1:
+        raise StorageError(f"The workers see different checkpoints in {folder}: steps {steps}.")
+    return manifest, parts
+
+
+def check_follows_lr(bench: Workbench, model: nn.Module, config: Config) -> None:
+    task = bench.task
+    if "lr" in bench.checks_passed or not defines(task, "optimizer"):
+        return
+    snapshot, rates = TaskSnapshot(task), []
+    for lr in (config.lr, 2 * config.lr):
+        task.config = config.replace(lr=lr)
+        rates.append(peak_rates(task, model, task.config))
+    snapshot.restore()
+    if rates[0] == rates[1]:
+        raise InputError(
+            "The task's optimizer() gives the same rates whatever config.lr is, so searching lr "
+            "would find nothing. Use config.lr, or take lr out of the space."
+        )
+    bench.checks_passed.add("lr")
+
+
+def check_metric(bench: Workbench, evaluator: Evaluator, config: Config) -> None:
+    if config.metric.startswith("val/") and config.metric not in bench.checks_passed:
+        snapshot = TaskSnapshot(bench.task)  # a warm worker checks once, so it must leave no trace
+        evaluator.check_metric()
+        snapshot.restore()
+        bench.checks_passed.add(config.metric)
 
 
 def settle_config(

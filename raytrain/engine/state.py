@@ -7,12 +7,14 @@ import torch
 
 from raytrain.config import Config
 from raytrain.engine.evaluation import Scores, best_of
+from raytrain.engine.group import Group
 from raytrain.engine.meter import Meter
 from raytrain.engine.nested import map_tensors
 from raytrain.engine.step import Learner
 from raytrain.errors import InputError
-from raytrain.store.checkpoints import host_copy, view_of
-from raytrain.task import Task
+from raytrain.store import trees
+from raytrain.store.checkpoints import fingerprint, host_copy, view_of
+from raytrain.task import Task, defines
 
 
 class Best:
@@ -41,18 +43,45 @@ class Best:
             self.unsaved = map_tensors(copy_once, learner.averages.weights(decay))
 
 
-def collect_parts(task: Task, learner: Learner, meter: Meter) -> dict[str, Any]:
+def collect_parts(task: Task, learner: Learner, meter: Meter, group: Group) -> dict[str, Any]:
+    """Every rank calls it, and rank 0's result is saved."""
     averages = learner.averages
     return {
         "model": averages.weights(None),
         **{f"ema_{decay}": averages.weights(decay) for decay in averages.decays},
         "optimizer": learner.optimizer.state_dict(),
-        "task": task.state_dict(),
+        **_task_parts(task, group),
         "engine": {"meter": meter.state_dict(), "averages": averages.state_dict()},
     }
 
 
-def restore_parts(parts: Mapping[str, Any], task: Task, learner: Learner, meter: Meter) -> None:
+def _task_parts(task: Task, group: Group) -> dict[str, Any]:
+    """One state, or one for each rank if they differ, as running means of losses do."""
+    state = task.state_dict()
+    if group.size == 1 or not defines(task, "state_dict"):
+        return {"task": state}
+    contents = group.gather(repr(trees.encode(state, lambda _, tensor: fingerprint(tensor))))
+    if len(set(contents)) == 1:
+        return {"task": state}
+    # Through the host: a pickled GPU tensor would come back on the sender's device.
+    on_device: list[bool] = []
+
+    def to_host(tensor: torch.Tensor) -> torch.Tensor:
+        on_device.append(tensor.device.type != "cpu")
+        return tensor.cpu()
+
+    def back(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(group.device) if next(flags) else tensor
+
+    gathered = group.gather((map_tensors(to_host, state), on_device))
+    flags = (flag for _, of_rank in gathered for flag in of_rank)
+    states = [map_tensors(back, of_rank) for of_rank, _ in gathered]
+    return {"task": state} | {f"task_{r}_of_{group.size}": states[r] for r in range(1, group.size)}
+
+
+def restore_parts(
+    parts: Mapping[str, Any], task: Task, learner: Learner, meter: Meter, group: Group
+) -> None:
     averages = learner.averages
     try:
         learner.model.load_state_dict(parts["model"])
@@ -63,5 +92,5 @@ def restore_parts(parts: Mapping[str, Any], task: Task, learner: Learner, meter:
         ) from None
     averages.load(parts["engine"]["averages"], {d: parts[f"ema_{d}"] for d in averages.decays})
     learner.optimizer.load_state_dict(parts["optimizer"])
-    task.load_state_dict(parts["task"])
+    task.load_state_dict(parts.get(f"task_{group.rank}_of_{group.size}", parts["task"]))
     meter.load_state_dict(parts["engine"]["meter"])

@@ -1,5 +1,6 @@
 """Which examples each step and each micro-batch holds: a function of the seed and the step."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -44,19 +45,21 @@ class Stream:
 
     def steps_in(self, epochs: float, batch_size: int) -> int:
         whole, part = divmod(epochs, 1)
-        examples = sum(self._epoch_length(epoch) for epoch in range(int(whole)))
+        examples = 0
+        for epoch in range(int(whole)):
+            examples += self._epoch_length(epoch, examples // batch_size)
         if part:
-            examples += round(part * self._epoch_length(int(whole)))
+            examples += round(part * self._epoch_length(int(whole), examples // batch_size))
         return max(1, math.ceil(examples / batch_size))
 
     def batches(self, start: int, batch_size: int) -> Iterator[np.ndarray]:
         """The indices of each step from `start` on, without end."""
-        epoch, position = self._seek(start * batch_size)
-        waiting = self._order(epoch)[position:]
-        while True:
+        epoch, begins = self._seek(start * batch_size, batch_size)
+        waiting = self._order(epoch, begins // batch_size)[start * batch_size - begins :]
+        for step in itertools.count(start):
             while len(waiting) < batch_size:
                 epoch += 1
-                waiting = np.concatenate([waiting, self._order(epoch)])
+                waiting = np.concatenate([waiting, self._order(epoch, step)])
             yield waiting[:batch_size]
             waiting = waiting[batch_size:]
 
@@ -71,24 +74,31 @@ class Stream:
             for number in range(rank, len(parts), workers):
                 yield Piece(step, number, parts[number])
 
-    def _seek(self, position: int) -> tuple[int, int]:
+    def _seek(self, position: int, batch_size: int) -> tuple[int, int]:
+        """The epoch that holds `position`, and the position at which that epoch begins."""
         if not self._own_order:
-            return divmod(position, len(self._dataset))
-        epoch = 0
-        while position and position >= (length := self._epoch_length(epoch)):
-            epoch, position = epoch + 1, position - length
-        return epoch, position
+            return position // len(self._dataset), position - position % len(self._dataset)
+        epoch = begins = 0
+        while begins < position:
+            length = self._epoch_length(epoch, begins // batch_size)
+            if position < begins + length:
+                break
+            epoch, begins = epoch + 1, begins + length
+        return epoch, begins
 
-    def _epoch_length(self, epoch: int) -> int:
-        return len(self._order(epoch) if self._own_order else self._dataset)
+    def _epoch_length(self, epoch: int, step: int) -> int:
+        return len(self._order(epoch, step) if self._own_order else self._dataset)
 
-    def _order(self, epoch: int) -> np.ndarray:
+    def _order(self, epoch: int, step: int) -> np.ndarray:
+        """`step` is the one in which the epoch begins, and is what the task sees as `self.step`."""
         seed = derive(self._seed, "order", epoch)
         if not self._own_order:
             return self._task.order(self._dataset, epoch, np.random.default_rng(seed))
         seed_all(seed)  # it may well draw from torch's generator instead of `rng`
+        now, self._task.step = self._task.step, step
         given = self._task.order(self._dataset, epoch, np.random.default_rng(seed))
         order = np.asarray(given if hasattr(given, "__array__") else list(given))
+        self._task.step = now
         size = len(self._dataset)
         if order.ndim != 1 or not order.size or order.dtype.kind not in "iu":
             raise InputError(

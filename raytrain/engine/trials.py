@@ -3,6 +3,7 @@
 import gc
 import math
 import time
+import weakref
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from raytrain.engine.blame import tagged_errors
 from raytrain.engine.group import Group
 from raytrain.engine.jobs import Job, Plan, Report
 from raytrain.engine.loop import Training
-from raytrain.engine.optimizers import follows_lr
 from raytrain.engine.process import torch_settings
 from raytrain.engine.schedule import rung_step
 from raytrain.engine.workbench import Workbench
@@ -36,6 +36,9 @@ class TrialWorker:
         self._task_settings: dict[str, Any] = {}
         self._training: Training | None = None
         self._holds: Any = None
+        self._last_model: weakref.WeakValueDictionary[int, torch.Tensor] = (
+            weakref.WeakValueDictionary()
+        )
 
     def attempt(self, job: Job) -> Report:
         """A fault in the task comes back as a report. The loss of a peer is raised."""
@@ -75,24 +78,31 @@ class TrialWorker:
         self._training = self._holds = None
         if compiled:
             torch.compiler.reset()  # graphs would pile up until torch stops compiling new ones
-        gc.collect()  # DDP and hooks make cycles, which would hold a model's memory
 
     def _start(self, job: Job, config: Config, task_settings: dict[str, Any]) -> Training:
-        if not (self._bench and self._task_settings == task_settings and self._bench.suits(config)):
-            self.forget()  # first, so that two datasets are never in memory at once
-            task = make_task(self._plan.recipe.build(), task_settings)
-            self._bench = Workbench(task, identity_of(task), config, self._group)
-            self._task_settings = task_settings
-            gc.freeze()  # so that the collection after each trial takes no time
         bench = self._bench
-        training = Training(bench, config, trial_folder(self._folder, job.trial), echo=False)
-        if "lr" in job.settings and "lr" not in bench.checks_passed:
-            if not follows_lr(bench.task, training.learner.model, training.config):
-                raise InputError(
-                    "The task's optimizer() gives the same rates whatever config.lr is, so "
-                    "searching lr would find nothing. Use config.lr, or take lr out of the space."
-                )
-            bench.checks_passed.add("lr")
+        same_task = bench and self._task_settings == task_settings and bench.reset_for(config)
+        gc.collect()  # DDP and hooks make cycles, which would hold a model's memory
+        # If part of the last model is still alive, set-up made it, and training has changed it.
+        if not all(self._group.gather(bool(same_task) and not self._last_model)):
+            bench = None
+            self.forget()  # first, so that two datasets are never in memory at once
+        if bench is None:
+            task = make_task(self._plan.recipe.build(), task_settings)
+            bench = self._bench = Workbench(task, identity_of(task), config, self._group)
+            bench.keep_for_reuse()
+            self._task_settings = task_settings
+            gc.freeze()  # so that the collection before each trial takes no time
+        folder = trial_folder(self._folder, job.trial)
+        training = Training(bench, config, folder, echo=False, searches_lr="lr" in job.settings)
+        model = training.learner.model
+        if any(p.requires_grad and id(p) in self._last_model for p in model.parameters()):
+            raise InputError(
+                "model() returned parameters that an earlier trial has trained. Build or copy "
+                "the model in model() or setup(), not in a global or a cache."
+            )
+        self._last_model.clear()
+        self._last_model.update({id(t): t for t in (*model.parameters(), *model.buffers())})
         return training
 
     def _train(self, training: Training, job: Job) -> Report:

@@ -1,8 +1,7 @@
 """A task that has been set up and has its data, which a warm worker keeps between trials."""
 
 import contextlib
-import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -10,10 +9,12 @@ import numpy as np
 from raytrain.config import Config
 from raytrain.engine.group import Group
 from raytrain.engine.loading import Source
+from raytrain.engine.schedule import resolve
 from raytrain.engine.seeds import seed_all
 from raytrain.engine.stream import Stream
+from raytrain.engine.task_state import TaskSnapshot
 from raytrain.errors import InputError
-from raytrain.task import Task, check_attributes, defines
+from raytrain.task import Task, check_attributes
 
 
 class Workbench:
@@ -21,7 +22,7 @@ class Workbench:
         self.task, self.identity, self.group = task, identity, group
         self.checks_passed: set[Any] = set()
         self._settings_read = {"seed": config.seed}
-        task.config = cast(Config, _Watched(config, self._settings_read))
+        task.config = cast(Config, _Watched(_as_far_as_known(config), self._settings_read))
         task.device, task.worker_rank, task._group, task.step = group.device, group.rank, group, 0
 
         if group.local_rank != 0:
@@ -44,19 +45,22 @@ class Workbench:
                 f"The workers see datasets of different lengths: {lengths}. Every worker must "
                 "return the whole dataset; raytrain shares it out."
             )
-        self._pristine = TaskSnapshot(task)
-        self._used = False
+        self._pristine: TaskSnapshot | None = None
 
-    def suits(self, config: Config) -> bool:
-        """Whether setting up again under `config` would give the same task and data."""
-        return all(getattr(config, name) == value for name, value in self._settings_read.items())
+    def keep_for_reuse(self) -> None:
+        """Remember the task as it is now, before its first trial."""
+        with contextlib.suppress(AttributeError):  # its state includes something that model() makes
+            self._pristine = TaskSnapshot(self.task)
 
-    def fresh_task(self) -> Task:
-        """The task as it was just after it was set up."""
-        if self._used:
-            self._pristine.restore()
-        self._used = True
-        return self.task
+    def reset_for(self, config: Config) -> bool:
+        """Put the task back. False if setting it up under `config` might give another task."""
+        config = _as_far_as_known(config)
+        if not self._pristine or any(
+            getattr(config, k) != v for k, v in self._settings_read.items()
+        ):
+            return False
+        self._pristine.restore()
+        return True
 
     def _dataset(self, split: str, config: Config) -> Any:
         # Seeded alike for both splits, so that a random split made in dataset() cannot overlap.
@@ -76,40 +80,6 @@ class Workbench:
         return lengths
 
 
-class TaskSnapshot:
-    """A task's attributes and declared state. Datasets and other objects are shared, not copied."""
-
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        self._attributes = dict(vars(task))
-        self._contents = {
-            name: copy.copy(value)
-            for name, value in self._attributes.items()
-            if isinstance(value, list | dict | set)
-        }
-        self._state = copy.deepcopy(task.state_dict())
-
-    def restore(self) -> None:
-        attributes = vars(self._task)
-        attributes.clear()
-        attributes.update(self._attributes)
-        for name, contents in self._contents.items():  # in place: a dataset may hold them too
-            container = attributes[name]
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(contents)
-        if defines(self._task, "load_state_dict"):
-            self._task.load_state_dict(copy.deepcopy(self._state))
-
-
-@contextlib.contextmanager
-def state_kept(task: Task) -> Iterator[None]:
-    """Undo what the block does to the state that the task declares."""
-    state = copy.deepcopy(task.state_dict())
-    yield
-    if state:
-        task.load_state_dict(state)
-
-
 class _Watched:
     """Stands in for the settings during set-up, and notes which ones the task looks at."""
 
@@ -122,6 +92,10 @@ class _Watched:
         value = getattr(self.__config, name)
         self.__read.update(dict(self.__config) if callable(value) else {name: value})
         return value
+
+
+def _as_far_as_known(config: Config) -> Config:
+    return config if config.epochs else resolve(config)
 
 
 def _named_sets(validation: Any) -> dict[str, Any]:

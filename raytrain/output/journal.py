@@ -17,7 +17,7 @@ class Journal:
     def __init__(self, folder: Folder, log: Callable[[str], None], step: int, steps: int) -> None:
         self._log = log
         self._steps = steps
-        self._history = HistoryWriter(folder, step)
+        self._history = HistoryWriter(folder, step, log)
         self._events = EventWriter(folder, step)
         self._line_at = self._flushed_at = time.monotonic()
 

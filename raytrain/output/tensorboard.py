@@ -32,12 +32,12 @@ class EventWriter:
             if isinstance(item, str):
                 # Indented, so that TensorBoard shows it as typed and not as Markdown.
                 shown = summary.text(f"preview/{name}", "    " + item.replace("\n", "\n    "))
-            elif getattr(item, "ndim", None) in (2, 3, 4):
+            elif _is_image(item):
                 layout = "NCHW"[-item.ndim :]
                 shown = summary.image(f"preview/{name}", item, dataformats=layout)
             else:
                 raise InputError(
-                    f"preview() gave a {type(item).__name__} for {name!r}. Give a string, or "
+                    f"preview() cannot show {name!r}, a {type(item).__name__}. Give a string, or "
                     "images shaped [H, W], [C, H, W] or [N, C, H, W]."
                 )
             self._add(step=step, summary=shown)
@@ -51,3 +51,8 @@ class EventWriter:
         data = Event(wall_time=time.time(), **fields).SerializeToString()
         for block in (struct.pack("<Q", len(data)), data):
             self._pending += block + struct.pack("<I", masked_crc32c(block))
+
+
+def _is_image(item: Any) -> bool:
+    shape: Any = getattr(item, "shape", ())
+    return len(shape) == 2 or (len(shape) in (3, 4) and shape[-3] in (1, 3, 4))

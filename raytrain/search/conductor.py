@@ -6,7 +6,7 @@ from typing import Any
 
 from raytrain.config import Config, with_settings
 from raytrain.engine.jobs import Job, Report
-from raytrain.errors import WorkerError
+from raytrain.errors import InputError, StorageError, WorkerError
 from raytrain.output.leaderboard import Leaderboard
 from raytrain.search.inheritance import inherit_run
 from raytrain.search.policies import Policy
@@ -84,6 +84,8 @@ class Conductor:
         )
 
     def report(self, trial: Trial, report: Report) -> None:
+        if isinstance(error := report.exception(), StorageError):
+            raise error  # no fault of the trial's, which goes on when the sweep is continued
         for warning in report.warnings:
             if warning not in self._warnings:
                 self._warnings.add(warning)
@@ -113,8 +115,9 @@ class Conductor:
                 )
                 trial.inherit = None
                 write_trial(self.folder, trial)
-            if trial.status in CONCLUDED:
-                self._concluded.add(trial.number)
+            (self._concluded.add if trial.status in CONCLUDED else self._concluded.discard)(
+                trial.number
+            )
             if trial.status == "finished":
                 self._challenge_winner(trial)
             elif trial.status in _LOSERS:
@@ -145,6 +148,6 @@ class Conductor:
         errors = self._errors
         enough = min(_SAME_ERRORS_TO_GIVE_UP, self.tournament.budget)
         if len(errors) >= enough and len({str(e.error).splitlines()[-1] for e in errors}) == 1:
-            if errors[0].bad_input:
+            if isinstance(errors[0].exception(), InputError):
                 raise errors[0].exception()
             raise WorkerError(f"The first {len(errors)} trials all failed alike. {errors[0].error}")

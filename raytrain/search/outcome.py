@@ -1,21 +1,25 @@
 """What a sweep leaves for its user: `best.toml`, and notes on the space."""
 
+import contextlib
 import os
 from typing import Any
 
 import tomli_w
+from pydantic_core import to_jsonable_python
 
 from raytrain.config import ALTERNATIVES, Config
-from raytrain.recipe import Recipe
+from raytrain.recipe import UNSAVED, Recipe, arguments_of, check_setting
 from raytrain.results import Run
 from raytrain.search.space import Space
+from raytrain.settings_input import Word
 from raytrain.store.record import stored
 from raytrain.store.trials import Trial
+from raytrain.task import Task
 
 BEST = "best.toml"
 
 
-def best_toml(run: Run, trial: Trial, recipe: Recipe, task_settings: dict[str, Any]) -> str:
+def best_toml(run: Run, trial: Trial, recipe: Recipe, task: Task) -> str:
     """Every setting as the winner ran with it, so that no default can shift under it."""
     implied = {"name", *(key for pair in ALTERNATIVES for key in pair)}
     settings = {
@@ -31,16 +35,20 @@ def best_toml(run: Run, trial: Trial, recipe: Recipe, task_settings: dict[str, A
     if trial.schedule:
         lines.append("# Its settings changed on the way, so these last ones will not repeat it:")
         lines += [f"#   {stage!r}" for stage in trial.schedule]
-    task = {"class": recipe.reference}
-    for key, value in task_settings.items():
-        try:
-            value = "none" if value is None else value
-            value = os.fspath(value) if isinstance(value, os.PathLike) else value
-            tomli_w.dumps({key: value})
-            task[key] = value
-        except TypeError:
-            lines.append(f"# task.{key} was a {type(value).__name__}, which TOML cannot hold.")
-    return "\n".join(lines) + "\n" + tomli_w.dumps(settings | {"task": task})
+    table = {name: _as_toml(type(task), name, value) for name, value in arguments_of(task).items()}
+    settings["task"] = {"class": recipe.reference} | table
+    return "\n".join(lines) + "\n" + tomli_w.dumps(settings)
+
+
+def _as_toml(cls: type[Task], name: str, value: Any) -> Any:
+    """What reads back as `value`, or else a mark that makes `fit` ask for it."""
+    with contextlib.suppress(TypeError, ValueError):
+        written = "none" if value is None else to_jsonable_python(value)
+        tomli_w.dumps({name: written})
+        read = check_setting(cls, name, Word(written) if written == "none" else written)
+        if read == value or (isinstance(value, tuple | os.PathLike) and read == written):
+            return written
+    return {UNSAVED: repr(value)[:200]}
 
 
 def edge_notes(space: Space, winner: Trial, decays: list[float]) -> list[str]:

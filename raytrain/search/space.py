@@ -1,5 +1,6 @@
 """Search spaces: reading them, checking them, and turning points into settings."""
 
+import json
 import math
 import os
 from collections.abc import Mapping
@@ -75,6 +76,8 @@ def load_space(source: Any, task: Task, config: Config, given: set[str]) -> Spac
         for name, entry in entries.items():
             axis = _axis(name, entry, _current(name, task, config))
             if axis is None:
+                if name in given and entry != _current(name, task, config):
+                    raise InputError(f"{name} is fixed at {entry!r}, and given another value too.")
                 fixed[name] = _checked(name, entry, task, config)
             elif name == "ema_decay":
                 fixed[name] = _checked(name, _candidate_decays(axis), task, config)
@@ -82,7 +85,10 @@ def load_space(source: Any, task: Task, config: Config, given: set[str]) -> Spac
                 for value in axis.examples():
                     _checked(name, value, task, config)
                 axes[name] = axis
-        space = Space(axes, fixed, _start(axes, task, config))
+        start = _start(axes, task, config)
+        for name in start.keys() & axes.keys() - given if not named else ():
+            start[name] = _within(axes[name], start[name])  # a default yields to the user's range
+        space = Space(axes, fixed, start)
         with_settings(config, fixed | space.settings([0.5] * len(axes)))
     except InputError as error:
         raise InputError(f"In {where}: {error}") from None
@@ -118,6 +124,13 @@ def _entries(source: Any) -> Mapping[str, Any]:
 def _checked(name: str, value: Any, task: Task, config: Config) -> Any:
     if name in _SHARED:
         raise InputError(f"{name} is the same for all trials. Give it as a setting of the sweep.")
+    try:
+        json.dumps(value)
+    except TypeError:
+        raise InputError(
+            f"{name}: {value!r} cannot be recorded. Search over names or numbers, and look the "
+            "object up in the task."
+        ) from None
     if name.startswith("task."):
         check_setting(type(task), name.removeprefix("task."), value)
     else:
@@ -143,6 +156,14 @@ def _start(axes: Mapping[str, Axis], task: Task, config: Config) -> dict[str, An
             )
             start = {k: v for k, v in start.items() if k not in pair} | (own or usual)
     return start
+
+
+def _within(axis: Axis, value: Any) -> Any:
+    if isinstance(axis, Choice):
+        return value
+    place = axis.place(value)
+    inside = isinstance(axis, Range) and place is not None and axis.low <= value <= axis.high
+    return value if inside else axis.value(0.5 if place is None else place)
 
 
 def _candidate_decays(axis: Axis) -> list[float]:

@@ -8,7 +8,7 @@ from raytrain.engine.continuation import differences, refuse_if_any, task_differ
 from raytrain.engine.jobs import Plan
 from raytrain.errors import DivergedError, InputError, RaytrainError, WorkerError, did_you_mean
 from raytrain.output.leaderboard import Leaderboard
-from raytrain.recipe import Recipe, arguments_of, make_task, recipe_for
+from raytrain.recipe import Recipe, make_task, recipe_for
 from raytrain.results import Sweep
 from raytrain.search import policies
 from raytrain.search.conductor import Conductor
@@ -31,9 +31,11 @@ def run_sweep(
     config, task_settings = with_settings(config, space.fixed)
     task = make_task(task, task_settings)
     recipe = recipe_for(task)
+    if options.search_seed is None:
+        options = options.model_copy(update={"search_seed": config.seed})
     budget = _budget(options, space)
     policy = _policy(options, space, config, budget)
-    proposer: Proposer = DefaultProposer(space, config.seed, config.sign)
+    proposer: Proposer = DefaultProposer(space, options.search_seed or 0, config.sign)
     if options.searcher is not None:
         from raytrain.search.foreign import SearcherProposer
 
@@ -67,7 +69,7 @@ def _policy(options: SweepConfig, space: Space, config: Config, budget: int) -> 
         halving = policies.Halving(sign=config.sign, first_cohort=budget, first_wave=budget)
     named: dict[str, policies.Policy] = {
         "halving": halving,
-        "pbt": policies.Population(space, config.seed, config.sign),
+        "pbt": policies.Population(space, options.search_seed or 0, config.sign),
         # A user's searcher learns from each trial before it is asked for the next.
         "none": policies.FullLength(1, 1) if options.searcher else policies.FullLength(),
     }
@@ -96,6 +98,7 @@ def _claim(
     scheduler = options.scheduler or "none"
     search = {
         "scheduler": scheduler if isinstance(scheduler, str) else type(scheduler).__name__,
+        "search_seed": options.search_seed,
         "rungs": rungs,
         "searcher": type(options.searcher).__name__ if options.searcher else "default",
     } | {f"space.{name}": axis for name, axis in space.describe().items()}
@@ -181,8 +184,8 @@ def _conclude(
             "or look for NaN in the data."
         )
     winner = ranked(trials, sweep.config.sign)[0]
-    task_settings = arguments_of(make_task(task, split_settings(winner.settings)[1]))
-    folder.write(BEST, best_toml(sweep.best, winner, recipe, task_settings).encode())
+    task = make_task(task, split_settings(winner.settings)[1])
+    folder.write(BEST, best_toml(sweep.best, winner, recipe, task).encode())
     for note in edge_notes(space, winner, sweep.best.config.decays):
         board.note(note)
     return sweep

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from raytrain.engine.jobs import Report
 from raytrain.search.policies import Policy
 from raytrain.search.proposals import Proposer
-from raytrain.store.trials import Trial
+from raytrain.store.trials import CONCLUDED, Trial
 
 _UNSETTLED = ("pending", "running")
 
@@ -150,3 +150,20 @@ class Tournament:
             self._record(judged)
             # Ahead of new trials: results at full length are what the sweep is for.
             self._ready.extendleft(reversed(going_on))
+        if all(trial.status in CONCLUDED for trial in cohort) and key not in self._vacancies:
+            self._revive_if_no_finisher(cohort)
+
+    def _revive_if_no_finisher(self, cohort: list[Trial]) -> None:
+        """If all that went on have diverged or failed, the best that was stopped gets its turn."""
+        if any(trial.status == "finished" for trial in self.trials):
+            return
+        last = len(self.policy.rungs) - 1
+        for rung in reversed(range(last)):
+            stopped = [
+                trial for trial in cohort if trial.status == "stopped" and trial.rung == rung
+            ]
+            for trial in self.policy.decide(rung, stopped)[:1] if stopped else ():
+                trial.status, trial.rung = "pending", last
+                self._record([trial])
+                self._ready.appendleft(trial)
+                return

@@ -11,7 +11,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from raytrain.errors import StorageError
+from raytrain.errors import DamagedError, StorageError
 from raytrain.store import trees
 from raytrain.store.folder import Folder
 from raytrain.store.manifests import (
@@ -44,7 +44,10 @@ def host_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
-def read_parts(folder: Folder, manifest: Manifest, names: list[str]) -> dict[str, Any]:
+def read_parts(
+    folder: Folder, manifest: Manifest, names: list[str], device: Any = "cpu"
+) -> dict[str, Any]:
+    """On the host, except that the task's state goes back to `device` if it came from one."""
     files: dict[str, dict[str, torch.Tensor]] = {}
 
     def get(reference: list[str]) -> torch.Tensor:
@@ -52,23 +55,28 @@ def read_parts(folder: Folder, manifest: Manifest, names: list[str]) -> dict[str
         if file not in files:
             data = folder.read(file)
             if checksum(data) != manifest["files"][file]:
-                raise StorageError(f"{folder}/{file} is damaged: its checksum is wrong.")
+                raise DamagedError(f"{folder}/{file} is damaged: its checksum is wrong.")
             files[file] = safetensors.torch.load(data)
         return files[file][key]
 
-    return {name: trees.decode(manifest["parts"][name], get) for name in names}
+    return {
+        name: trees.decode(
+            manifest["parts"][name], get, device if name.startswith("task") else "cpu"
+        )
+        for name in names
+    }
 
 
 def read_newest(
-    folder: Folder, warn: Callable[[str], None]
+    folder: Folder, warn: Callable[[str], None], device: torch.device
 ) -> tuple[Manifest, dict[str, Any]] | None:
     """The newest checkpoint that reads back whole, or None if there never was one."""
     problems = []
     for step in committed_steps(folder):
         try:
             manifest = read_manifest(folder, step)
-            return manifest, read_parts(folder, manifest, list(manifest["parts"]))
-        except StorageError as error:
+            return manifest, read_parts(folder, manifest, list(manifest["parts"]), device)
+        except DamagedError as error:
             problems.append(str(error))
             warn(f"Passing over the checkpoint of step {step}: {error}")
     if problems:
@@ -128,7 +136,7 @@ class CheckpointWriter:
             if name in model and fingerprint(model[name]) == initial
         }
         self._unchanged = {
-            name: {"fingerprint": self._initial[name], **place}
+            name: {"fingerprint": self._initial[name], "tensor": next(iter(place.values()))}
             for name, place in self._store(UNCHANGED, same, {})["dict"]
         }
         self._initial = {}

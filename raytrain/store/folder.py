@@ -4,14 +4,15 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit, urlunsplit
 
 from pyarrow import fs as pafs
 
-from raytrain.errors import StorageError
+from raytrain.errors import DamagedError, StorageError
 
+T = TypeVar("T")
 _RETRY_DELAYS = (0.1, 0.5, 2.0)
 
 
@@ -56,24 +57,16 @@ class Folder:
             return sorted(info.base_name for info in self.fs.get_file_info(selector))
 
     def read(self, name: str, start: int = 0) -> bytes:
-        with self._explained("read", name), self.fs.open_input_file(f"{self.path}/{name}") as file:
-            file.seek(min(start, file.size()))
-            return file.read()
+        return self._retried("read", name, lambda: self._read(name, start))
 
     def read_json(self, name: str) -> Any:
         try:
             return json.loads(self.read(name))
         except ValueError as error:
-            raise StorageError(f"{self}/{name} is damaged: {error}") from None
+            raise DamagedError(f"{self}/{name} is damaged: {error}") from None
 
     def write(self, name: str, data: bytes) -> None:
-        """Create or replace a file, trying again after a failure that may pass."""
-        for delay in _RETRY_DELAYS:
-            with contextlib.suppress(OSError):
-                return self._write(name, data)
-            time.sleep(delay)
-        with self._explained("write", name):
-            return self._write(name, data)
+        self._retried("write", name, lambda: self._write(name, data))
 
     def write_json(self, name: str, value: Any) -> None:
         self.write(name, json.dumps(value, indent=1).encode())
@@ -97,6 +90,22 @@ class Folder:
             else:
                 self.fs.delete_file(path)
 
+    def _retried(self, verb: str, name: str, operation: Callable[[], T]) -> T:
+        with self._explained(verb, name):
+            for delay in _RETRY_DELAYS:
+                try:
+                    return operation()
+                except FileNotFoundError:
+                    break
+                except OSError:
+                    time.sleep(delay)
+            return operation()
+
+    def _read(self, name: str, start: int) -> bytes:
+        with self.fs.open_input_file(f"{self.path}/{name}") as file:
+            file.seek(min(start, file.size()))
+            return file.read()
+
     def _write(self, name: str, data: bytes) -> None:
         path = target = f"{self.path}/{name}"
         if self.is_local:  # an object store shows an upload only once it is whole
@@ -114,7 +123,8 @@ class Folder:
             yield
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno else error
-            raise StorageError(f"Cannot {verb} {self}/{name}: {reason}.") from None
+            kind = DamagedError if isinstance(error, FileNotFoundError) else StorageError
+            raise kind(f"Cannot {verb} {self}/{name}: {reason}.") from None
 
 
 def _public(uri: str) -> str:

@@ -1,11 +1,11 @@
 """A run's metrics, as Parquet files of bounded size that are named by their first step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raytrain.errors import StorageError
+from raytrain.errors import DamagedError
 from raytrain.store.folder import Folder
 
 SCHEMA = pa.schema([("step", pa.int64()), ("name", pa.string()), ("value", pa.float64())])
@@ -25,7 +25,7 @@ def _read(folder: Folder, segment: str) -> pa.Table:
     try:
         return pq.ParquetFile(data, page_checksum_verification=True).read(use_threads=False)
     except (pa.ArrowException, OSError) as error:
-        raise StorageError(f"{folder}/{segment} is damaged: {error}") from None
+        raise DamagedError(f"{folder}/{segment} is damaged: {error}") from None
 
 
 def read_history(folder: Folder) -> pa.Table:
@@ -33,7 +33,7 @@ def read_history(folder: Folder) -> pa.Table:
 
 
 class HistoryWriter:
-    def __init__(self, folder: Folder, step: int) -> None:
+    def __init__(self, folder: Folder, step: int, warn: Callable[[str], None]) -> None:
         """Continue after `step`. Later rows belong to work that was lost, and are dropped."""
         self._folder = folder
         self._rows: list[tuple[int, str, float]] = []
@@ -42,7 +42,14 @@ class HistoryWriter:
         while segments and segments[-1] > _segment_name(step):
             folder.delete(segments.pop())
         if segments:
-            rows = list(zip(*_read(folder, segments[-1]).to_pydict().values(), strict=True))
+            try:
+                table = _read(folder, segments[-1])
+            except DamagedError as error:
+                warn(f"Warning: part of the history is lost, and training goes on. {error}")
+                folder.write(f"{segments[-1]}.damaged", folder.read(segments[-1]))
+                folder.delete(segments[-1])
+                return
+            rows = list(zip(*table.to_pydict().values(), strict=True))
             self._rows = [row for row in rows if row[0] <= step]
             self._unwritten = len(self._rows) < len(rows)
             self.flush()

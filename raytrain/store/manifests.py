@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from raytrain.errors import StorageError
+from raytrain.errors import DamagedError
 from raytrain.store.folder import Folder
 
 Manifest = dict[str, Any]
@@ -41,7 +41,7 @@ def write_manifest(folder: Folder, manifest: Manifest) -> None:
 def read_manifest(folder: Folder, step: int) -> Manifest:
     manifest = folder.read_json(_manifest_name(step))
     if not isinstance(manifest, dict) or manifest.pop("checksum", None) != _seal(manifest):
-        raise StorageError(f"{folder}/{_manifest_name(step)} is damaged: its checksum is wrong.")
+        raise DamagedError(f"{folder}/{_manifest_name(step)} is damaged: its checksum is wrong.")
     return manifest
 
 
@@ -60,7 +60,7 @@ def readable_manifests(folder: Folder) -> Iterator[Manifest]:
     for step in committed_steps(folder):
         try:
             yield read_manifest(folder, step)
-        except StorageError:
+        except DamagedError:
             continue
 
 
