@@ -12,6 +12,10 @@ class InputError(RaytrainError, ValueError):
     """A setting, a task or its data cannot be used as given."""
 
 
+class ContinuationError(InputError):
+    """A name that was used before cannot be continued with these settings or this data."""
+
+
 class StorageError(RaytrainError, OSError):
     """A run's files cannot be read or written."""
 

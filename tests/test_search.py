@@ -505,3 +505,13 @@ def test_attributes_set_after_construction_survive_a_task_setting(fit):
     task = Shaped(Shape(3))
     task.width = 5
     assert fit(task, steps=1, **{"task.spare": 1}).weights()["0.weight"].shape == (5, 4)
+
+
+def test_a_sweep_is_not_extended_on_other_data(tune):
+    task = Regression()
+    tune(task, steps=2, trials=2, name="sweep")
+    task.examples = 41
+    with pytest.raises(InputError, match="examples in train: was 40, now 41"):
+        tune(task, steps=2, trials=4, name="sweep")
+    task.examples = 40
+    assert "failed" not in tune(task, steps=2, trials=4, name="sweep").trials["status"].to_pylist()

@@ -5,7 +5,7 @@ from typing import Any
 
 from raytrain.config import OPERATIONAL, Config
 from raytrain.engine.schedule import rate_factor, resolve
-from raytrain.errors import InputError
+from raytrain.errors import ContinuationError
 from raytrain.store.folder import Folder
 from raytrain.store.record import stored
 
@@ -32,7 +32,7 @@ def task_differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[
 
 def refuse_if_any(folder: Folder, changes: list[str]) -> None:
     if changes:
-        raise InputError(
+        raise ContinuationError(
             f"Cannot continue {folder}, which was started differently:\n"
             + "\n".join(changes)
             + "\nPut these back, or choose another name."
@@ -74,12 +74,12 @@ def check_continuation(
     if now.steps == before.steps:
         return
     if now.steps <= done:
-        raise InputError(
+        raise ContinuationError(
             f"{folder} has already done {done} steps, so it cannot end at steps={now.steps}. "
             f"Keep steps={before.steps} or raise it, or choose another name."
         )
     if any(rate_factor(before, i) != rate_factor(now, i) for i in reversed(range(done))):
-        raise InputError(
+        raise ContinuationError(
             f"Cannot change {folder} from steps={before.steps} to {now.steps}: under "
             f"schedule={now.schedule}, the {done} steps already done would have had other learning "
             f"rates. Keep steps={before.steps}, or choose another name."

@@ -16,6 +16,8 @@ class Plan(NamedTuple):
     recipe: "Recipe"
     config: "Config"
     storage: str
+    lengths: dict[str, int] | None = None
+    """Those of the datasets that an earlier sitting's trials saw."""
 
 
 class Job(NamedTuple):
@@ -59,7 +61,6 @@ class Report(NamedTuple):
 
     @classmethod
     def failure(cls, error: errors.RaytrainError) -> "Report":
-        kinds = (
-            kind for kind in (errors.InputError, errors.StorageError) if isinstance(error, kind)
-        )
-        return cls(error=str(error), error_class=next(kinds, errors.WorkerError).__name__)
+        known = (errors.ContinuationError, errors.InputError, errors.StorageError)
+        kind = next((kind for kind in known if isinstance(error, kind)), errors.WorkerError)
+        return cls(error=str(error), error_class=kind.__name__)

@@ -10,6 +10,7 @@ import torch
 
 from raytrain.config import Config, with_settings
 from raytrain.engine.blame import tagged_errors
+from raytrain.engine.continuation import differences, refuse_if_any
 from raytrain.engine.group import Group
 from raytrain.engine.jobs import Job, Plan, Report
 from raytrain.engine.loop import Training
@@ -93,6 +94,9 @@ class TrialWorker:
             bench.keep_for_reuse()
             self._task_settings = task_settings
             gc.freeze()  # so that the collection before each trial takes no time
+        if self._plan.lengths and not bench.depends_on(job.settings):
+            changes = differences(self._plan.lengths, bench.lengths, "examples in ")
+            refuse_if_any(self._folder, changes)
         folder = trial_folder(self._folder, job.trial)
         training = Training(bench, config, folder, echo=False, searches_lr="lr" in job.settings)
         model = training.learner.model

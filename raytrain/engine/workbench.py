@@ -47,6 +47,10 @@ class Workbench:
             )
         self._pristine: TaskSnapshot | None = None
 
+    def depends_on(self, settings: Mapping[str, Any]) -> bool:
+        """Whether setting up may have used any of these settings."""
+        return any(name.startswith("task.") or name in self._settings_read for name in settings)
+
     def keep_for_reuse(self) -> None:
         """Remember the task as it is now, before its first trial."""
         with contextlib.suppress(AttributeError):  # its state includes something that model() makes

@@ -41,6 +41,7 @@ class Leaderboard(contextlib.AbstractContextManager["Leaderboard"]):
         self._config = config
         self._trials: Sequence[Trial] = []
         self._budget = 0
+        self._first_with_error: dict[str, int] = {}
         self._progress_at = time.monotonic()
         console = Console(stderr=True)
         self._live = None
@@ -71,9 +72,11 @@ class Leaderboard(contextlib.AbstractContextManager["Leaderboard"]):
         self._progress_at = time.monotonic()
         score = {} if trial.score is None else {self._config.metric: trial.score}
         line = f"trial {trial.number} {trial.status} at step {trial.steps}  "
-        self.note(
-            line + brief(trial.settings | score) + (f"\n{trial.error}" if trial.error else "")
-        )
+        line += brief(trial.settings | score)
+        if trial.error:
+            first = self._first_with_error.setdefault(trial.error.splitlines()[-1], trial.number)
+            line += f"\n{trial.error}" if first == trial.number else f"  as trial {first} did"
+        self.note(line)
 
     def _table(self) -> Table:
         trials = list(self._trials)

@@ -6,7 +6,7 @@ from typing import Any
 
 from raytrain.config import Config, with_settings
 from raytrain.engine.jobs import Job, Report
-from raytrain.errors import InputError, StorageError, WorkerError
+from raytrain.errors import ContinuationError, InputError, StorageError, WorkerError
 from raytrain.output.leaderboard import Leaderboard
 from raytrain.search.inheritance import inherit_run
 from raytrain.search.policies import Policy
@@ -84,7 +84,7 @@ class Conductor:
         )
 
     def report(self, trial: Trial, report: Report) -> None:
-        if isinstance(error := report.exception(), StorageError):
+        if isinstance(error := report.exception(), StorageError | ContinuationError):
             raise error  # no fault of the trial's, which goes on when the sweep is continued
         for warning in report.warnings:
             if warning not in self._warnings:
@@ -115,9 +115,10 @@ class Conductor:
                 )
                 trial.inherit = None
                 write_trial(self.folder, trial)
-            (self._concluded.add if trial.status in CONCLUDED else self._concluded.discard)(
-                trial.number
-            )
+            if trial.status in CONCLUDED:
+                self._concluded.add(trial.number)
+            else:  # a stopped trial may be revived
+                self._concluded.discard(trial.number)
             if trial.status == "finished":
                 self._challenge_winner(trial)
             elif trial.status in _LOSERS:

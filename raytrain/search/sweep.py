@@ -17,7 +17,7 @@ from raytrain.search.proposals import DefaultProposer, Proposer
 from raytrain.search.space import Space, load_space
 from raytrain.store.folder import Folder
 from raytrain.store.manifests import committed_steps
-from raytrain.store.record import SWEEP, claim, stored, write_record
+from raytrain.store.record import RUN, SWEEP, claim, read_record, stored, write_record
 from raytrain.store.trials import ranked, read_trials, trial_folder
 from raytrain.task import Task
 
@@ -31,23 +31,29 @@ def run_sweep(
     config, task_settings = with_settings(config, space.fixed)
     task = make_task(task, task_settings)
     recipe = recipe_for(task)
-    if options.search_seed is None:
-        options = options.model_copy(update={"search_seed": config.seed})
+    seed = config.seed if options.search_seed is None else options.search_seed
     budget = _budget(options, space)
-    policy = _policy(options, space, config, budget)
-    proposer: Proposer = DefaultProposer(space, options.search_seed or 0, config.sign)
+    policy = _policy(options, space, config, budget, seed)
+    proposer: Proposer = DefaultProposer(space, seed, config.sign)
     if options.searcher is not None:
         from raytrain.search.foreign import SearcherProposer
 
         proposer = SearcherProposer(options.searcher, space, config)
 
     with Leaderboard(folder, config) as board:
-        if source_changed := _claim(folder, recipe, config, space, options, policy.rungs):
+        if source_changed := _claim(
+            folder, recipe, config, _describe(options, space, policy, seed)
+        ):
             board.note(source_changed)
         conductor = Conductor(folder, config, policy, proposer, budget, options.max_seconds, board)
         if not conductor.over:
             run = _run_here if config.workers == 0 else _run_on_ray
-            run(conductor, Plan(recipe, config, folder.location), options, board)
+            run(
+                conductor,
+                Plan(recipe, config, folder.location, _earlier_lengths(folder)),
+                options,
+                board,
+            )
         return _conclude(conductor, task, recipe, space, board)
 
 
@@ -62,14 +68,16 @@ def _budget(options: SweepConfig, space: Space) -> int:
     return trials if options.searcher is not None else int(min(trials, space.distinct_points))
 
 
-def _policy(options: SweepConfig, space: Space, config: Config, budget: int) -> policies.Policy:
+def _policy(
+    options: SweepConfig, space: Space, config: Config, budget: int, seed: int
+) -> policies.Policy:
     scheduler = options.scheduler or "none"
     halving = policies.Halving(sign=config.sign)
     if space.grid_points:  # no model guides a grid, so all of its points compete at once
         halving = policies.Halving(sign=config.sign, first_cohort=budget, first_wave=budget)
     named: dict[str, policies.Policy] = {
         "halving": halving,
-        "pbt": policies.Population(space, options.search_seed or 0, config.sign),
+        "pbt": policies.Population(space, seed, config.sign),
         # A user's searcher learns from each trial before it is asked for the next.
         "none": policies.FullLength(1, 1) if options.searcher else policies.FullLength(),
     }
@@ -86,23 +94,25 @@ def _policy(options: SweepConfig, space: Space, config: Config, budget: int) -> 
     return named[scheduler]
 
 
-def _claim(
-    folder: Folder,
-    recipe: Recipe,
-    config: Config,
-    space: Space,
-    options: SweepConfig,
-    rungs: tuple[float, ...],
-) -> str | None:
-    """Record the sweep, or check that it continues the recorded one. Returns a note to show."""
+def _describe(options: SweepConfig, space: Space, policy: policies.Policy, seed: int) -> Any:
+    """What must stay the same for a sweep to be continued, as JSON would give it back."""
     scheduler = options.scheduler or "none"
     search = {
         "scheduler": scheduler if isinstance(scheduler, str) else type(scheduler).__name__,
-        "search_seed": options.search_seed,
-        "rungs": rungs,
+        "search_seed": seed,
+        "rungs": policy.rungs,
         "searcher": type(options.searcher).__name__ if options.searcher else "default",
     } | {f"space.{name}": axis for name, axis in space.describe().items()}
-    search = json.loads(json.dumps(search, default=repr))
+    return json.loads(json.dumps(search, default=repr))
+
+
+def _earlier_lengths(folder: Folder) -> dict[str, int] | None:
+    records = (read_record(trial_folder(folder, t.number), RUN) for t in read_trials(folder))
+    return next((record["lengths"] for record in records if record), None)
+
+
+def _claim(folder: Folder, recipe: Recipe, config: Config, search: dict[str, Any]) -> str | None:
+    """Record the sweep, or check that it continues the recorded one. Returns a note to show."""
 
     def fixed(settings: dict[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in stored(Config(**settings)).items() if k not in OPERATIONAL}
