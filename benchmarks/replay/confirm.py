@@ -58,10 +58,8 @@ def main(seeds):
     for task, way in itertools.product((Classifier, Diffusion), (replayed, real)):
         name = task.__bases__[1].__name__
         costs = np.array([way(task, replay.Curves(name), seed) for seed in range(seeds)])
-        print(
-            f"{name}, {way.__name__}: median {np.median(costs):.1f} full runs; {np.isfinite(costs).sum()} "
-            f"of {seeds} sweeps of {TRIALS} trials came within 1%"
-        )
+        good = f"{np.isfinite(costs).sum()} of {seeds} sweeps of {TRIALS} trials came within 1%"
+        print(f"{name}, {way.__name__}: median {np.median(costs):.1f} full runs; {good}")
 
 
 if __name__ == "__main__":

@@ -132,4 +132,4 @@ def main(seeds):
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 100)
+    main(int(sys.argv[1]) if sys.argv[1:] else 40)
