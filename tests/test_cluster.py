@@ -152,3 +152,21 @@ def test_a_sweep_grows_with_the_cluster_and_survives_a_lost_node(nodes, command,
     sweep = raytrain.load(folder / "runs/sweep")
     assert rows(sweep) == rows(tune(Slow(notes=os.devnull), **settings))
     assert "Continuing from step" in Path(sweep.run(1).path, "log.txt").read_text()
+
+
+def test_a_sweep_ends_cleanly_while_a_group_still_waits_for_resources(nodes, command):
+    nodes.add()
+    command.environment = nodes.environment | {"RAY_ADDRESS": nodes.address}
+    hold_one_cpu = (
+        "import ray, time; ray.init(); ray.get(ray.util.placement_group([{'CPU': 1}]).ready());"
+        "open('held', 'w'); time.sleep(300)"
+    )
+    holder = command.start(program=("-c", hold_one_cpu))
+    try:
+        wait_for((command.folder / "held").exists)
+        done = command("tune", "digits", "steps=5", "trials=2", "storage=runs", "name=sweep")
+    finally:
+        holder.kill()
+    assert done.returncode == 0, done.stderr
+    assert "2 at a time" in done.stderr
+    assert (command.folder / "runs/sweep/best.toml").exists()

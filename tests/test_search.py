@@ -71,6 +71,7 @@ def test_only_a_full_length_trial_wins(tune):
 
     sweep = tune(Fading(), trials=8, eval_every=10, **BOWL)
     assert sweep.best.step == 10
+    assert min(sweep.trials["score"].to_pylist()) < sweep.best.score
     assert [step for step in sweep.best.history["step"].to_pylist() if step != 10] == []
 
 

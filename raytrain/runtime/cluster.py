@@ -41,8 +41,9 @@ def placed(config: Config, sweep: bool) -> Iterator[tuple[Config, Capacity]]:
         stack.enter_context(environment({k: os.environ.get(k, v) for k, v in _ENVIRONMENT.items()}))
         if threading.current_thread() is threading.main_thread():  # ray.init replaces it
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        ours = not ray.is_initialized()
         address = os.environ.get("RAY_ADDRESS") or "local"  # `ray job submit` sets it too
-        if address == "local" and not ray.is_initialized():
+        if address == "local" and ours:
             capacity = machine_capacity()
             # What does not fit fails before Ray starts, but only Ray can name a GPU's type.
             config = place(config.replace(gpu_type=None), capacity, sweep).replace(
@@ -56,11 +57,15 @@ def placed(config: Config, sweep: bool) -> Iterator[tuple[Config, Capacity]]:
                     sweep,
                 )
         else:
-            if not ray.is_initialized():
+            if ours:
                 stack.callback(ray.shutdown)
                 _attach(address)
             capacity = cluster_capacity()
             config = place(config, capacity, sweep)
+        if ours:
+            from raytrain.runtime.trainer import kill_stragglers
+
+            stack.callback(kill_stragglers)
         stack.enter_context(_quiet_loggers())
         yield config, capacity
 

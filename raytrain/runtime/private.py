@@ -149,6 +149,10 @@ def lean_trainer_class(embedded: bool) -> Any:
             if self._controller is not None:
                 self._controller.abort.remote()
 
+        def kill(self) -> None:
+            if (handle := self._controller) is not None:
+                ray.kill(handle)
+
         def _create_default_callbacks(self) -> list[Any]:
             # The cleaner frees a dead controller's placement group. Ours dies only with the
             # driver, and Ray then frees the job's groups itself.

@@ -16,6 +16,7 @@ from raytrain.runtime.resources import worker_needs, worker_range
 from raytrain.store.folder import Folder
 
 _SECONDS_TO_ABORT = 5.0
+_running: set["Launch"] = set()
 
 
 class WorkersLost(WorkerError):
@@ -53,6 +54,7 @@ class Launch:
             ),
         )
         self.done: Future[RaytrainError | None] = Future()
+        _running.add(self)
         threading.Thread(target=self._run, daemon=True, name="raytrain-trainer").start()
 
     def abort(self) -> None:
@@ -60,13 +62,19 @@ class Launch:
             with contextlib.suppress(ray.exceptions.RayError):
                 self._trainer.abort()
 
+    def kill(self) -> None:
+        if hasattr(self._trainer, "kill"):
+            with contextlib.suppress(ray.exceptions.RayError):
+                self._trainer.kill()
+
     def _run(self) -> None:
+        outcome = None
         try:
             self._trainer.fit()
         except BaseException as error:
-            self.done.set_result(_explain(error))
-        else:
-            self.done.set_result(None)
+            outcome = _explain(error)
+        _running.discard(self)
+        self.done.set_result(outcome)
 
 
 class WaitingNotice:
@@ -90,6 +98,17 @@ def end(launches: list[Launch]) -> None:
     for launch in launches:
         launch.abort()
     wait([launch.done for launch in launches], timeout=_SECONDS_TO_ABORT)
+
+
+def kill_stragglers() -> None:
+    """Call before `ray.shutdown()`, which can end the process if a thread still waits on Ray.
+
+    A controller that is waiting for resources does not hear an abort for up to a minute.
+    """
+    launches = list(_running)
+    for launch in launches:
+        launch.kill()
+    wait([launch.done for launch in launches], timeout=2 * _SECONDS_TO_ABORT)
 
 
 def _explain(error: BaseException) -> RaytrainError:

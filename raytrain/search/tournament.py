@@ -85,6 +85,8 @@ class Tournament:
             trial.rung_scores = trial.rung_scores[: trial.rung] + [report.score] * rungs_left
         elif report.arrived:
             trial.status = "waiting"
+            if trial.score is None:  # the first rung may come before the first evaluation
+                trial.score = report.present_score
             trial.rung_scores = [*trial.rung_scores[: trial.rung], report.present_score]
         self._record([trial])
         if trial.status != "running":
