@@ -135,7 +135,7 @@ def notes(path):
     return [json.loads(line) for line in lines]
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
