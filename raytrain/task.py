@@ -138,3 +138,8 @@ def defines(task: Task | type[Task], method: str) -> bool:
     """Whether the task has its own version of one of `Task`'s methods."""
     own = getattr(task, method)
     return getattr(own, "__func__", own) is not getattr(Task, method)
+
+
+def changes_in_training(task: Task) -> bool:
+    """Whether a copy of the task, or of its data, might fall behind the original."""
+    return defines(task, "after_step") or defines(task, "state_dict")

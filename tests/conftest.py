@@ -18,6 +18,17 @@ os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")  # as on a worker, whose result
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all-on-gpu", action="store_true", help="train on the GPU wherever a test has workers=0"
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(scope="module")
 def cluster():
     """A Ray of four CPUs that a module's tests attach to, as to a user's own `ray.init()`."""
@@ -31,9 +42,14 @@ def cluster():
 
 def _caller(function, request, storage):
     def call(task, workers=0, **settings):
+        usual = {"storage": storage, "workers": workers}
         if workers:
             request.getfixturevalue("cluster")
-        return function(task, **{"storage": storage, "workers": workers, **settings})
+        elif request.config.getoption("all_on_gpu") or request.node.get_closest_marker("gpu"):
+            usual |= {"precision": "fp32", "deterministic": True}
+        elif torch.cuda.is_available():
+            usual |= {"gpus_per_worker": 0}
+        return function(task, **usual | settings)
 
     return call
 
@@ -76,5 +92,8 @@ class Command:
 
 
 @pytest.fixture
-def command(tmp_path):
-    return Command(tmp_path)
+def command(request, tmp_path):
+    command = Command(tmp_path)
+    if not request.node.get_closest_marker("gpu"):
+        command.environment["CUDA_VISIBLE_DEVICES"] = ""
+    return command

@@ -49,9 +49,10 @@ def unknown_metric(config: Config, known: Mapping[str, Any]) -> InputError:
 
 
 class Evaluator:
-    def __init__(self, bench: Workbench, learner: Learner, config: Config, processes: int) -> None:
+    def __init__(self, bench: Workbench, learner: Learner, config: Config) -> None:
         self._bench, self._task, self._group = bench, bench.task, bench.group
-        self._learner, self._config, self._processes = learner, config, processes
+        self._learner, self._config = learner, config
+        self._processes = bench.loader_processes(config)
         self._batch_size = largest_micro_batch(config, bench.group.size)
         self._has_figures = defines(bench.task, "evaluate") or defines(bench.task, "metrics")
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from raytrain.engine.nested import map_tensors
 from raytrain.engine.seeds import derive, seed_all
 from raytrain.engine.stream import Piece
+from raytrain.engine.transfer import resident, rows, to_device
 from raytrain.errors import InputError
-from raytrain.task import Task, defines
+from raytrain.task import Task, changes_in_training, defines
 
 _MOST_BYTES_TO_STACK = 2**28
 
@@ -42,16 +42,15 @@ class Source:
             )
         self.name, self.dataset, self._task = name, dataset, task
         self._columns = None if defines(task, "collate") else _as_columns(task, dataset)
+        if self._columns is not None and not changes_in_training(task):
+            self._columns = resident(self._columns, task.device)
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def load(self, piece: Piece, seed: int) -> Any:
         if self._columns is not None:
-            indices = torch.from_numpy(piece.indices)
-            return map_tensors(
-                lambda column: column.index_select(0, indices.to(column.device)), self._columns
-            )
+            return rows(self._columns, torch.from_numpy(piece.indices))
         # Validation is the same at every step; training draws anew.
         step = piece.step if self.name == "train" else 0
         seed_all(derive(seed, "data", self.name, step, piece.number))
@@ -79,10 +78,10 @@ class Source:
         else:
             loaded = ((piece, self.load(piece, seed)) for piece in pieces)
         for piece, batch in loaded:
-            yield piece, _to_device(batch, device)
+            yield piece, to_device(batch, device)
 
     def collate(self, examples: list[Any], device: torch.device) -> Any:
-        return _to_device(self._task.collate(examples), device)
+        return to_device(self._task.collate(examples), device)
 
     @cached_property
     def can_fork(self) -> bool:
@@ -113,17 +112,11 @@ class _HandleFinder(pickle.Pickler):
         return 0 if isinstance(value, passed) else None
 
 
-def _to_device(batch: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
-        return batch
-    return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
-
-
 def _looks_like_columns(dataset: Any) -> bool:
     if type(dataset) is not tuple or not 1 < len(dataset) <= 4:
         return False
-    rows = {len(item) if getattr(item, "ndim", 0) else 0 for item in dataset}
-    return len(rows) == 1 and rows.pop() > len(dataset)
+    lengths = {len(item) if getattr(item, "ndim", 0) else 0 for item in dataset}
+    return len(lengths) == 1 and lengths.pop() > len(dataset)
 
 
 def _as_columns(task: Task, dataset: Any) -> Any:

@@ -10,7 +10,6 @@ from raytrain.config import Config
 from raytrain.engine.evaluation import Evaluator, Scores, best_of, flatten, unknown_metric
 from raytrain.engine.meter import Meter
 from raytrain.engine.model import autocast_for, build_model
-from raytrain.engine.process import loader_processes
 from raytrain.engine.schedule import rate_factor
 from raytrain.engine.startup import (
     check_follows_lr,
@@ -87,8 +86,7 @@ class Training:
         task.step = self.step
         state = {"task": task.state_dict(), "optimizer": self.learner.optimizer.state_dict()}
         trees.encode(state, lambda *_: None)  # fail now, not at the first checkpoint
-        self._processes = loader_processes(config, bench)
-        self._evaluator = Evaluator(bench, self.learner, config, self._processes)
+        self._evaluator = Evaluator(bench, self.learner, config)
         check_metric(bench, self._evaluator, config)
 
         self._group.barrier()  # every rank has read the folder before rank 0 changes it
@@ -108,11 +106,8 @@ class Training:
 
     def run(self, until: int | None = None) -> Iterator[Progress]:
         """Train to the end, or to step `until`, yielding wherever the metrics are read."""
-        config, group, until = self.config, self._group, until or self.steps
-        pieces = self._bench.stream.pieces(config, self.step, group.rank, group.size)
-        batches = self._timed(
-            self._bench.train.batches(pieces, config.seed, group.device, self._processes)
-        )
+        config, until = self.config, until or self.steps
+        batches = self._timed(self._bench.training_batches(config, self.step))
         while self.step < until and not self.diverged:
             began, first, pause = time.monotonic(), self.step, min(until, self._next_pause())
             for step in range(first, pause):

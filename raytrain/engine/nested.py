@@ -35,3 +35,14 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
             object.__setattr__(clone, field.name, map_tensors(function, getattr(value, field.name)))
         return clone
     return value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found

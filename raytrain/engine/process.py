@@ -8,9 +8,7 @@ import torch
 
 from raytrain.config import Config
 from raytrain.engine import seeds
-from raytrain.engine.workbench import Workbench
 from raytrain.errors import InputError
-from raytrain.task import defines
 
 
 def local_device(config: Config) -> torch.device:
@@ -36,19 +34,3 @@ def torch_settings(config: Config, device: torch.device) -> Iterator[None]:
             stack.callback(torch.use_deterministic_algorithms, False)
             torch.use_deterministic_algorithms(True)
         yield
-
-
-def loader_processes(config: Config, bench: Workbench) -> int:
-    if config.loader_workers is not None:
-        return config.loader_workers
-    # On a CPU the cores are busy with the model.
-    # And a forked copy of the task would miss what training changes in it.
-    changes = defines(bench.task, "after_step") or defines(bench.task, "state_dict")
-    sources = (bench.train, *bench.validation)
-    if (
-        bench.group.device.type == "cpu"
-        or changes
-        or not all(source.can_fork for source in sources)
-    ):
-        return 0
-    return min(8, max(0, int(config.cpus_per_worker or os.cpu_count() or 1) - 1))

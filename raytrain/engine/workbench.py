@@ -1,7 +1,8 @@
 """A task that has been set up and has its data, which a warm worker keeps between trials."""
 
 import contextlib
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -11,10 +12,10 @@ from raytrain.engine.group import Group
 from raytrain.engine.loading import Source
 from raytrain.engine.schedule import resolve
 from raytrain.engine.seeds import seed_all
-from raytrain.engine.stream import Stream
+from raytrain.engine.stream import Piece, Stream
 from raytrain.engine.task_state import TaskSnapshot
 from raytrain.errors import InputError
-from raytrain.task import Task, check_attributes
+from raytrain.task import Task, changes_in_training, check_attributes
 
 
 class Workbench:
@@ -46,6 +47,23 @@ class Workbench:
                 "return the whole dataset; raytrain shares it out."
             )
         self._pristine: TaskSnapshot | None = None
+
+    def training_batches(self, config: Config, start: int) -> Iterator[tuple[Piece, Any]]:
+        """This rank's micro-batches, on the device, from step `start` to the end of the run."""
+        pieces = self.stream.pieces(config, start, self.group.rank, self.group.size)
+        processes = self.loader_processes(config)
+        return self.train.batches(pieces, config.seed, self.group.device, processes)
+
+    def loader_processes(self, config: Config) -> int:
+        if config.loader_workers is not None:
+            return config.loader_workers
+        if (
+            self.group.device.type == "cpu"  # the cores are busy with the model
+            or changes_in_training(self.task)
+            or not all(source.can_fork for source in (self.train, *self.validation))
+        ):
+            return 0
+        return min(8, max(0, int(config.cpus_per_worker or os.cpu_count() or 1) - 1))
 
     def depends_on(self, settings: Mapping[str, Any]) -> bool:
         """Whether setting up may have used any of these settings."""
