@@ -49,12 +49,15 @@ OPERATIONAL = frozenset(
         "gpu_type",
         "loader_workers",
         "compile",
+        "profile",
         "deterministic",
         "log_every",
         "eval_every",
         "checkpoint_every",
         "checkpoint_seconds",
+        "keep_checkpoints",
         "max_failures",
+        "hang_seconds",
         "check_split",
         "name",
         "storage",
@@ -75,7 +78,7 @@ class Config(BaseModel):
     epochs: Positive | None = _setting(None, "Length in passes over the data, in place of steps.")
     batch_size: Count = _setting(64, "Examples per optimizer step, over all workers together.")
     micro_batch_size: Count | None = _setting(
-        None, "Examples per forward pass. Unset: an even share per worker."
+        None, "Examples per forward pass. Unset: an even share. Halved if memory runs out."
     )
     lr: Positive = _setting(1e-3, "Peak learning rate.")
     weight_decay: NonNegative = _setting(0.01, "AdamW's decay, applied to matrices only.")
@@ -111,10 +114,13 @@ class Config(BaseModel):
     loader_workers: Whole | None = _setting(
         None, "Data-loading processes per worker. Unset: the spare CPUs on a GPU, else 0."
     )
-    precision: Literal["auto", "fp32", "bf16"] = _setting(
-        "auto", "auto (bf16 autocast where the GPU has it), fp32 or bf16."
+    precision: Literal["auto", "fp32", "tf32", "bf16"] = _setting(
+        "auto", "auto (bf16 autocast where the GPU has it), fp32, tf32 or bf16."
     )
-    compile: bool = _setting(False, "Run the training loss through torch.compile.")
+    compile: bool | Literal["graph", "both"] = _setting(
+        False, "true: torch.compile the loss. graph: replay the step as a CUDA graph. Or both."
+    )
+    profile: bool = _setting(False, "Write a torch profiler trace of five steps.")
     deterministic: bool = _setting(False, "Use deterministic kernels, for exact repeats on a GPU.")
     seed: Annotated[Whole, Field(lt=2**32)] = _setting(0, "Seeds the model, the order and noise.")
     log_every: Count | None = _setting(
@@ -123,12 +129,23 @@ class Config(BaseModel):
     eval_every: Count | None = _setting(None, "Steps between evaluations. Unset: a tenth of a run.")
     checkpoint_every: Count | None = _setting(None, "Steps between checkpoints. Unset: by time.")
     checkpoint_seconds: Positive | None = _setting(
-        None, "Seconds between checkpoints. Unset: 30, or 100 times what the last one took."
+        None, "Seconds between checkpoints. Unset: 30, or 100 times what the last one cost."
+    )
+    keep_checkpoints: Count | Literal["all"] = _setting(
+        2, "How many of the newest to keep, or all. The best weights are kept besides."
+    )
+    init_from: str | None = _setting(
+        None, "A run, a sweep or a safetensors file whose best weights a new run starts from."
     )
     minimize: str | None = _setting(None, "The deciding metric. Unset: the task's, else val/loss.")
     maximize: str | None = _setting(None, "The deciding metric, when higher is better.")
     check_split: bool = _setting(True, "Refuse a loss that depends on how its batch is split.")
-    max_failures: Whole = _setting(10, "How often lost workers are replaced before giving up.")
+    max_failures: Whole = _setting(
+        10, "How often lost workers are replaced, with no new checkpoint between, before giving up."
+    )
+    hang_seconds: Positive | None = _setting(
+        None, "When a step or an evaluation counts as hung. Unset: 300 and 1800, or more if slow."
+    )
     name: str | None = _setting(None, "The folder in storage. A name used before continues.")
     storage: str = _setting("~/ray_results", "A folder or URI that every node can reach.")
 
@@ -147,7 +164,7 @@ class Config(BaseModel):
     def _split_range(cls, value: Any) -> Any:
         return value.split(":") if isinstance(value, str) and ":" in value else value
 
-    @field_validator("storage", mode="before")
+    @field_validator("storage", "init_from", mode="before")
     @classmethod
     def _accept_path(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -180,6 +197,8 @@ class Config(BaseModel):
             raise ValueError(
                 "Workers of one run cannot share a GPU: set workers=1, or gpus_per_worker=1"
             )
+        if self.graphed and self.workers not in (None, 0, 1):
+            raise ValueError(f"compile={self.compile} is for one worker: set compile=true")
         partial = info.context and info.context["partial"]
         if self.milestones is not None and self.schedule != "step" and not partial:
             raise ValueError("milestones has no effect without schedule=step")
@@ -191,6 +210,10 @@ class Config(BaseModel):
         if isinstance(self.ema_decay, list):
             return list(dict.fromkeys(self.ema_decay))
         return [self.ema_decay] if isinstance(self.ema_decay, float) else []
+
+    @property
+    def graphed(self) -> bool:
+        return self.compile in ("graph", "both")
 
     @property
     def metric(self) -> str:

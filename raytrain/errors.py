@@ -32,6 +32,14 @@ class DivergedError(RaytrainError, RuntimeError):
     """Training stopped producing finite numbers."""
 
 
+class Regroup(RaytrainError):
+    """Not a failure: the workers ask to be started again, from the newest checkpoint."""
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which ends a run as Ctrl-C does."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest known word; or nothing."""
     close = difflib.get_close_matches(word, list(known), n=1)

@@ -72,7 +72,8 @@ class Command:
         self.folder, self.home = folder, folder / "home"
         self.home.mkdir()
         clean = {k: v for k, v in os.environ.items() if not k.startswith(("RAY", "GLOO"))}
-        self.environment = clean | {"HOME": str(self.home), "PYTHONPATH": str(TESTS)}
+        path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+        self.environment = clean | {"HOME": str(self.home), "PYTHONPATH": path}
 
     def start(self, *words, program=("-m", "raytrain"), prefix=()):
         return subprocess.Popen(

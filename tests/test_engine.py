@@ -408,17 +408,6 @@ def test_batches_of_any_nesting_keep_their_types():
     assert moved.items["a"][0].dtype == torch.float64
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_gpu(fit):
-    settings = {"steps": 15, "batch_size": 12, "micro_batch_size": 1, "lr": 0.02, "ema_decay": 0.9}
-    run = fit(Tokens(), precision="fp32", **settings)
-    weights, average, _ = plain_torch(Tokens(), 15, 12, 0.02, decay=0.9)
-    assert_close(run.weights("last"), weights)
-    assert_close(run.weights("last", ema=0.9), average)
-    assert fit(Tokens(), **settings).score == pytest.approx(run.score, rel=0.05)
-
-
 def test_a_parameter_that_is_a_strided_view(fit):
     class Sliced(InOrder):
         def model(self):

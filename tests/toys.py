@@ -198,7 +198,7 @@ def assert_same_run(actual, expected):
     assert_equal(actual.weights(), expected.weights())
     assert (actual.score, actual.ema_decay) == (expected.score, expected.ema_decay)
     first, second = (
-        [row for row in run.history.to_pylist() if not row["name"].startswith("perf/")]
+        [repr(row) for row in run.history.to_pylist() if not row["name"].startswith("perf/")]
         for run in (actual, expected)
     )
     assert first == second

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from raytrain.engine.flat import Slots, buffer_names, split_like
+from raytrain.engine.flat import Slots, buffer_names, copy_all, padded_sizes, split_like
 
 
 class Averages:
@@ -34,18 +34,15 @@ class Averages:
         self._any_complex = any(p.is_complex() for p in self._parameters)
         live = self._live()
         wide = any(tensor.dtype == torch.float64 for tensor in live)
-        shapes = [tensor.shape for tensor in live]
         self._scratch = torch.zeros(
-            sum(tensor.numel() for tensor in live),
+            sum(padded_sizes(live)),
             dtype=torch.float64 if wide else torch.float32,
             device=device,
         )
-        self._scratch_parts = split_like(self._scratch, shapes)
+        self._scratch_parts = split_like(self._scratch, live)
         self._read_live()
         self._rows = self._scratch.repeat(len(decays), 1)
-        self._parts = {
-            d: split_like(row, shapes) for d, row in zip(decays, self._rows, strict=True)
-        }
+        self._parts = {d: split_like(row, live) for d, row in zip(decays, self._rows, strict=True)}
         self._decay = torch.tensor(decays, dtype=torch.float64, device=device)[:, None]
         # (1 - d^t) / (1 - d), the sum of the weights so far, whose inverse is the next weight.
         self._mass = torch.zeros_like(self._decay)
@@ -70,9 +67,9 @@ class Averages:
             self._read_live()
             live, saved = self._live(), self._scratch_parts
         if decay is not None:
-            _copy(live, self._parts[decay])
+            copy_all(live, self._parts[decay])
         yield
-        _copy(self._live() if self.decays else live, saved)
+        copy_all(self._live() if self.decays else live, saved)
 
     def weights(self, decay: float | None) -> dict[str, Any]:
         """The model's state dict with one average in it. It shares memory with its sources."""
@@ -103,14 +100,8 @@ class Averages:
         return [_real(t) for t in self._tensors()] if self._any_complex else self._tensors()
 
     def _read_live(self) -> None:
-        _copy(self._scratch_parts, self._live())
+        copy_all(self._scratch_parts, self._live())
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
-def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    if targets:
-        with torch.no_grad():
-            torch._foreach_copy_(targets, sources)

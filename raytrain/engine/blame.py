@@ -5,6 +5,7 @@ import os
 import traceback
 from collections.abc import Iterator
 
+import torch
 import torch.distributed as dist
 
 from raytrain.errors import RaytrainError, WorkerError
@@ -20,7 +21,16 @@ def tagged_errors(rank: int) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         if _comes_from_a_lost_peer(error):
             raise
-        raise WorkerError(f"The task raised an error on rank {rank}:\n{_trace(error)}") from None
+        trace = users_trace(error)
+        raise WorkerError(f"The task raised an error on rank {rank}:\n{trace}") from None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only the GPU's caching allocator has an error class of its own.
+    signs = ("can't allocate memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+    if isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs):
+        return True
+    return isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def _comes_from_a_lost_peer(error: BaseException) -> bool:
@@ -30,7 +40,7 @@ def _comes_from_a_lost_peer(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and "gloo/transport/" in str(error)
 
 
-def _trace(error: BaseException) -> str:
+def users_trace(error: BaseException) -> str:
     """The traceback from the first frame that is neither raytrain's nor a library's."""
     frame = error.__traceback__
     package = os.path.dirname(os.path.dirname(__file__))

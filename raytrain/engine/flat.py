@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -35,9 +36,29 @@ class Slots:
         return tensors
 
 
-def split_like(flat: torch.Tensor, shapes: Sequence[torch.Size]) -> list[torch.Tensor]:
-    parts = flat.split([math.prod(shape) for shape in shapes])
-    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+def padded_sizes(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Kernels load whole vectors only from tensors that start at a multiple of their width."""
+    return [math.ceil(tensor.numel() / 4) * 4 for tensor in tensors]
+
+
+def split_like(flat: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """With their strides, channels-last included: copying between unlike layouts is slow."""
+    return [
+        part.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
+        for part, tensor in zip(flat.split(padded_sizes(tensors)), tensors, strict=True)
+    ]
+
+
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """One kernel for each pair of dtypes. With mixed ones, torch launches one for each tensor."""
+    kinds: dict[Any, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        into, out_of = kinds.setdefault((target.dtype, source.dtype), ([], []))
+        into.append(target)
+        out_of.append(source)
+    with torch.no_grad():
+        for into, out_of in kinds.values():
+            torch._foreach_copy_(into, out_of)
 
 
 def buffer_names(model: nn.Module) -> list[str]:
@@ -66,11 +87,11 @@ class Buffers:
 
     def remember(self) -> None:
         if self._before:
-            torch._foreach_copy_(self._before, self._slots.same_shapes())
+            copy_all(self._before, self._slots.same_shapes())
 
     def restore(self) -> None:
         if self._before:
-            torch._foreach_copy_(self._slots.same_shapes(), self._before)
+            copy_all(self._slots.same_shapes(), self._before)
 
     def settle(self, keep: torch.Tensor) -> None:
         """Give every rank rank 0's buffers: its new ones if `keep`, else the remembered ones."""
@@ -78,8 +99,8 @@ class Buffers:
             return
         buffers = self._slots.same_shapes()
         before, after = self._flat
-        torch._foreach_copy_(self._after, buffers)
+        copy_all(self._after, buffers)
         torch.where(keep, after, before, out=after)
         if self._group.size > 1:
             dist.broadcast(after, src=0)
-        torch._foreach_copy_(buffers, self._after)
+        copy_all(buffers, self._after)

@@ -7,6 +7,8 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from raytrain.engine.pulse import Pulse
+
 
 @dataclass(frozen=True)
 class Group:
@@ -21,6 +23,7 @@ class Group:
     size: int = 1
     local_rank: int = 0
     control: Any = None
+    pulse: Pulse = field(default_factory=Pulse)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, in rank order."""

@@ -1,10 +1,17 @@
 """A run in this process, for `workers=0`."""
 
+import gc
+import weakref
+
+import torch
+
 from raytrain.config import Config
 from raytrain.engine.group import Group
+from raytrain.engine.interrupts import saving_first
 from raytrain.engine.loop import Training
 from raytrain.engine.process import local_device, torch_settings
 from raytrain.engine.workbench import Workbench
+from raytrain.errors import Regroup, WorkerError
 from raytrain.recipe import identity_of
 from raytrain.store.folder import Folder
 from raytrain.task import Task
@@ -12,7 +19,31 @@ from raytrain.task import Task
 
 def train_here(task: Task, config: Config, folder: Folder) -> None:
     group = Group(local_device(config))
-    with torch_settings(config, group.device):
-        bench = Workbench(task, identity_of(task), config, group)
-        for _ in Training(bench, config, folder, echo=True).run():
-            pass
+    trained: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+    def attempt(bench: Workbench) -> None:
+        training = Training(bench, config, folder, echo=True)
+        parameters = training.learner.optimizer.parameters
+        if not training.step and any(id(p) in trained for p in parameters):
+            raise WorkerError(
+                "Memory ran out before the first checkpoint, and model() cannot give the initial "
+                "weights again. Build the model in model(), and run it again."
+            )
+        try:
+            for progress in training.run():
+                if progress.order:
+                    return
+        finally:
+            if group.pulse.step:
+                trained.update({id(p): p for p in parameters})
+
+    with torch_settings(config, group.device), saving_first(group.pulse.ask_to_stop):
+        while True:
+            bench = Workbench(task, identity_of(task), config, group)
+            bench.keep_for_reuse()
+            try:
+                return attempt(bench)
+            except Regroup:
+                bench.reset_for(config)
+            del bench
+            gc.collect()

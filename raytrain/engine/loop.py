@@ -1,32 +1,32 @@
 """The training loop that `fit`, a trial and `workers=0` all run."""
 
+import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from raytrain.config import Config
+from raytrain.engine import startup
 from raytrain.engine.evaluation import Evaluator, Scores, best_of, flatten, unknown_metric
+from raytrain.engine.graph import GraphedLearner
+from raytrain.engine.memory import halving_on_exhaustion, within_memory
 from raytrain.engine.meter import Meter
-from raytrain.engine.model import autocast_for, build_model
+from raytrain.engine.model import autocast_for, build_model, float32_products
+from raytrain.engine.pace import Pace
+from raytrain.engine.profile import step_tracer
+from raytrain.engine.pulse import Order
+from raytrain.engine.recorder import Recorder
 from raytrain.engine.schedule import rate_factor
-from raytrain.engine.startup import (
-    check_follows_lr,
-    check_metric,
-    check_split,
-    find_checkpoint,
-    settle_config,
-)
 from raytrain.engine.state import Best, collect_parts, restore_parts
 from raytrain.engine.step import Learner
 from raytrain.engine.stream import Piece
 from raytrain.engine.workbench import Workbench
 from raytrain.errors import InputError
-from raytrain.output.journal import Journal
 from raytrain.output.log import Log
 from raytrain.store import trees
-from raytrain.store.checkpoints import CheckpointWriter
 from raytrain.store.folder import Folder
 from raytrain.store.record import RUN, stored, write_record
 from raytrain.task import defines
@@ -42,8 +42,11 @@ class Progress:
     step: int
     metrics: dict[str, float]
     evaluated: bool
-    saved: bool
+    committed: int
+    """The step of the newest checkpoint that is written to its end."""
     seconds: float
+    order: Order | None
+    """What rank 0 was told from outside. This step is then saved."""
 
 
 class Training:
@@ -57,91 +60,68 @@ class Training:
         echo: bool,
         searches_lr: bool = False,
     ) -> None:
-        self.folder, self._bench, self._group = folder, bench, bench.group
-        self._leads = bench.group.rank == 0
+        self.folder, self._bench, self._task = folder, bench, bench.task
+        self._group, self._pulse, self._leads = bench.group, bench.group.pulse, not bench.group.rank
+        self._pulse.phase = "starting"
         self.log = Log(folder, echo) if self._leads else lambda message: None
         self.warnings: list[str] = []
-        task = self._task = bench.task
 
-        resumed, parts = find_checkpoint(folder, bench.group, self._warn)
+        resumed, parts = startup.find_checkpoint(folder, bench.group, self._warn)
         self.step: int = resumed["step"] if resumed else 0
         self.saved_step = self.step
         self.diverged: bool = resumed["diverged"] if resumed else False
-        task.config = settle_config(bench, config, folder, self.step, self._warn)
-        model, precision = build_model(task, task.config, task.device)
-        config = self.config = task.config = task.config.replace(precision=precision)
-        assert config.steps is not None
-        self.steps = config.steps
-
-        autocast = autocast_for(config, task.device)
-        check_split(bench, model, autocast, config, self._warn)
-        if searches_lr:
-            check_follows_lr(bench, model, config)
-        self.learner = Learner(task, model, autocast, config, bench.group)
-        self._meter = Meter(bench.group)
-        self.best = Best(config, resumed["best"] if resumed else None)
+        asked = config.micro_batch_size
+        config = startup.settle_config(bench, config, folder, self.step, self._warn)
+        config = within_memory(config, folder, bench.group.size, self._warn)
+        self._halving = partial(halving_on_exhaustion, config, asked, folder, bench.group)
+        self.config = self._build(config, parts, searches_lr)
+        assert self.config.steps is not None
+        self.steps = self.config.steps
+        self.best = Best(self.config, resumed["best"] if resumed else None)
         self._evaluated: tuple[int, Scores] = -1, {}
-        if resumed:
-            restore_parts(parts, task, self.learner, self._meter, bench.group)
-        task.step = self.step
-        state = {"task": task.state_dict(), "optimizer": self.learner.optimizer.state_dict()}
-        trees.encode(state, lambda *_: None)  # fail now, not at the first checkpoint
-        self._evaluator = Evaluator(bench, self.learner, config)
-        check_metric(bench, self._evaluator, config)
 
         self._group.barrier()  # every rank has read the folder before rank 0 changes it
         if self._leads:
-            write_record(
-                folder, RUN, task=bench.identity, config=stored(config), lengths=bench.lengths
-            )
-            self._checkpoints = CheckpointWriter(folder, model.state_dict(), resumed)
-            self._journal = Journal(folder, self.log, self.step, self.steps)
-        self.log(
-            f"{f'Continuing from step {self.step}' if resumed else 'Starting'}: {self.steps} steps "
-            f"of {config.batch_size} examples, {self._group.size} x {task.device.type}, {precision}"
-        )
+            facts = {"config": stored(self.config), "lengths": bench.lengths}
+            write_record(folder, RUN, task=bench.identity, **facts)
+            weights = self.learner.model.state_dict()
+            self._recorder = Recorder(folder, self.log, self.config, weights, resumed)
+        startup.announce(bench, self.config, self.step, self.log, self._warn)
         self._group.barrier()
-        self._started = time.monotonic()
-        self._saved_at = self._save_seconds = self._data_seconds = 0.0
+        self._pace = Pace(self.config.batch_size, self._group.device, self.log)
+        self._started, self._stride = time.monotonic(), 1
 
     def run(self, until: int | None = None) -> Iterator[Progress]:
         """Train to the end, or to step `until`, yielding wherever the metrics are read."""
         config, until = self.config, until or self.steps
-        batches = self._timed(self._bench.training_batches(config, self.step))
-        while self.step < until and not self.diverged:
-            began, first, pause = time.monotonic(), self.step, min(until, self._next_pause())
-            for step in range(first, pause):
-                self._meter.add(self.learner.step(step, batches))
-            self.step = pause
-            self._meter.collect()
-            speed = self._speed(pause - first, time.monotonic() - began)
-            self._check_health()
+        batches = self._pace.timed(self._bench.training_batches(config, self.step))
+        with self._running() as after_step:
+            while self.step < until and not self.diverged:
+                due = min(until, self._next_due())
+                self._train_to(min(due, self.step + self._stride), batches, after_step)
+                if self.step == due:  # the other pauses depend on the clock, and results must not
+                    self._check_health()
 
-            last = self.step == self.steps or self.diverged
-            evaluating = last or self._due(config.eval_every)
-            metrics = {}
-            if evaluating or self._due(config.log_every):
-                metrics = self._log_step(speed, evaluating)
-            seconds = self.seconds()
-            if last or self._due(config.checkpoint_every) or self._save_overdue(seconds):
-                self.save()
-            yield Progress(self.step, metrics, evaluating, self.saved_step == self.step, seconds)
+                last = self.step == self.steps or self.diverged
+                evaluating = last or self._due(config.eval_every)
+                metrics = {}
+                if evaluating or self._due(config.log_every):
+                    metrics = self._log_step(evaluating)
+
+                seconds, self._stride, overdue, order, committed = self._look_up()
+                if last or order:
+                    self.save()
+                    committed = self.step
+                elif overdue or self._due(config.checkpoint_every):
+                    self._start_saving()
+                yield Progress(self.step, metrics, evaluating, committed, seconds, order)
 
     def save(self) -> None:
-        """Take a checkpoint, if this step has none. Every rank calls it."""
-        if self.saved_step == self.step:
-            return
-        began = time.monotonic()
-        parts = collect_parts(self._task, self.learner, self._meter, self._group)
+        """Returns once this step has a checkpoint. Every rank calls it."""
+        self._start_saving()
         if self._leads:
-            self._journal.flush()
-            if self.best.unsaved is not None:
-                parts["best"], self.best.unsaved = self.best.unsaved, None
-            summary = {"step": self.step, "best": self.best.summary, "diverged": self.diverged}
-            self._checkpoints.write(summary, parts)
-        now = time.monotonic()
-        self._saved_at, self._save_seconds = self._group.share((now - self._started, now - began))
-        self.saved_step = self.step
+            self._recorder.wait()
+        self._group.barrier()
 
     def seconds(self) -> float:
         """Rank 0's clock since the start, for decisions that all ranks must share."""
@@ -151,7 +131,10 @@ class Training:
         """The score of the present weights or their best average. It leaves no trace in the run."""
         step, scores = self._evaluated
         if step != self.step and self.config.metric.startswith("val/"):
-            scores = self._evaluator.run()
+            self._pulse.phase = "evaluating"
+            with self._halving(), float32_products(self.config, self._group.device):
+                scores = self._evaluator.run()
+            self.learner.note_evaluation()
         elif step != self.step:
             scores = {None: self._meter.means()}
             if not best_of(scores, self.config):  # no step since the last log
@@ -159,16 +142,94 @@ class Training:
         best = best_of(scores, self.config)
         return best[1] if best else None
 
+    def _build(self, config: Config, parts: dict[str, Any], searches_lr: bool) -> Config:
+        """The model and all around it, as the checkpoint's `parts` left them."""
+        bench, task = self._bench, self._task
+        task.config = config
+        model, precision = build_model(task, config, task.device)
+        config = task.config = config.replace(precision=precision)
+        if config.init_from and not parts:
+            startup.load_initial_weights(model, config.init_from, self.log)
+
+        autocast = autocast_for(config, task.device)
+        startup.check_split(bench, model, autocast, config, self._warn)
+        if searches_lr:
+            startup.check_follows_lr(bench, model, config)
+        kind = GraphedLearner if config.graphed else Learner
+        self.learner = kind(task, model, autocast, config, bench.group)
+        self._meter = Meter(bench.group)
+        if parts:
+            restore_parts(parts, task, self.learner, self._meter, bench.group)
+        task.step = self._pulse.step = self.step
+        state = {"task": task.state_dict(), "optimizer": self.learner.optimizer.state_dict()}
+        trees.encode(state, lambda *_: None)  # fail now, not at the first checkpoint
+        self._evaluator = Evaluator(bench, self.learner, config)
+        with self._halving():
+            startup.check_metric(bench, self._evaluator, config)
+        return config
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[Callable[[], None]]:
+        """Yields what to call after each step."""
+        with contextlib.ExitStack() as stack:
+            if self._leads:
+                stack.callback(self._recorder.finish)
+            stack.enter_context(self._halving())
+            stack.enter_context(float32_products(self.config, self._group.device))
+            if self.config.profile:
+                tracer = step_tracer(
+                    self.folder, self._group.rank, self.steps - self.step, self.log
+                )
+                yield stack.enter_context(tracer).step
+            else:
+                yield lambda: None
+
+    def _train_to(
+        self, pause: int, batches: Iterator[tuple[Piece, Any]], after_step: Callable[[], None]
+    ) -> None:
+        began, pulse = time.monotonic(), self._pulse
+        if pulse.phase != "starting":  # the first step may compile for minutes
+            pulse.phase = "training"
+        for step in range(self.step, pause):
+            self._meter.add(self.learner.step(step, batches))
+            pulse.step = step + 1
+            after_step()
+        self._meter.collect()
+        self._pace.add(pause - self.step, time.monotonic() - began)
+        self.step, pulse.phase = pause, "training"
+
+    def _look_up(self) -> tuple[float, int, bool, Order | None, int]:
+        """All that depends on a clock or comes from outside, as rank 0 sees it."""
+        if not self._leads:
+            return self._group.share(None)
+        overdue = self._recorder.save_is_due(on_cpu=self._group.device.type == "cpu")
+        seconds, order = time.monotonic() - self._started, self._pulse.take_order()
+        return self._group.share(
+            (seconds, self._pace.stride, overdue, order, self._recorder.committed)
+        )
+
+    def _start_saving(self) -> None:
+        self._pulse.phase = "saving"
+        if self.saved_step == self.step:
+            return
+        states, copied = collect_parts(self._task, self.learner, self._meter, self._group)
+        if self._leads:
+            summary = {"step": self.step, "best": self.best.summary, "diverged": self.diverged}
+            self._recorder.save(summary, states, copied | self.best.take_unsaved())
+        self._group.barrier()  # or the others would wait in a step's collective, which times out
+        self.saved_step = self.step
+
     def _warn(self, message: str) -> None:
         self.warnings.append(message)
         self.log(message)
 
-    def _log_step(self, speed: dict[str, float], evaluating: bool) -> dict[str, float]:
+    def _log_step(self, evaluating: bool) -> dict[str, float]:
         config = self.config
         metrics = self._meter.flush()
         metrics["train/lr"] = self.learner.optimizer.rates[0] * rate_factor(config, self.step - 1)
         headline = {}
         if evaluating:
+            self._pulse.phase = "evaluating"
             scores = self._evaluator.run()
             metrics |= flatten(scores)
             if config.metric.startswith("train/"):
@@ -180,10 +241,11 @@ class Training:
             self._evaluated = self.step, scores
             headline = flatten({decay: {config.metric: score}})
             if self._leads and defines(self._task, "preview"):
-                self._journal.add_previews(self.step, self._evaluator.previews(decay))
-        metrics |= speed
+                self._recorder.add_previews(self.step, self._evaluator.previews(decay))
+            self.learner.note_evaluation()
+        metrics |= self._pace.flush()
         if self._leads:
-            self._journal.add(self.step, metrics, headline)
+            self._recorder.add(self.step, metrics, headline)
         return metrics
 
     def _check_health(self) -> None:
@@ -198,29 +260,10 @@ class Training:
             self.diverged = True
             self.log(f"Diverged: {self._meter.non_finite_in_a_row} non-finite gradients in a row.")
 
-    def _next_pause(self) -> int:
+    def _next_due(self) -> int:
         config = self.config
         periods = (config.log_every, config.eval_every, config.checkpoint_every, _MOST_STEPS_UNREAD)
         return min(self.steps, *((self.step // p + 1) * p for p in periods if p))
 
     def _due(self, period: int | None) -> bool:
         return period is not None and self.step % period == 0
-
-    def _save_overdue(self, seconds: float) -> bool:
-        period = self.config.checkpoint_seconds or max(30.0, 100 * self._save_seconds)
-        return seconds - self._saved_at >= period
-
-    def _timed(self, batches: Iterator[tuple[Piece, Any]]) -> Iterator[tuple[Piece, Any]]:
-        began = time.monotonic()
-        for batch in batches:
-            self._data_seconds += time.monotonic() - began
-            yield batch
-            began = time.monotonic()
-
-    def _speed(self, steps: int, seconds: float) -> dict[str, float]:
-        waited, self._data_seconds = self._data_seconds, 0.0
-        return {
-            "perf/steps_per_second": steps / seconds,
-            "perf/examples_per_second": steps * self.config.batch_size / seconds,
-            "perf/data_wait_share": waited / seconds,
-        }

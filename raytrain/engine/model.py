@@ -47,13 +47,27 @@ def build_model(task: Task, config: Config, device: torch.device) -> tuple[nn.Mo
     model.train()
     for module in kept_in_eval:
         module.eval()
-    return model, "bf16" if bf16 else "fp32"
+    return model, "bf16" if bf16 else "tf32" if config.precision == "tf32" else "fp32"
 
 
 def autocast_for(config: Config, device: torch.device) -> Autocast:
     if config.precision != "bf16":
         return contextlib.nullcontext
     return partial(torch.autocast, device.type, torch.bfloat16)
+
+
+@contextlib.contextmanager
+def float32_products(config: Config, device: torch.device) -> Iterator[None]:
+    """Whether a GPU may round them to TF32. Under bf16, what opts out of autocast means it."""
+    if device.type != "cuda" or config.precision == "bf16":
+        yield
+        return
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+    with contextlib.ExitStack() as stack:
+        for backend in backends:
+            stack.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
+            backend.allow_tf32 = config.precision == "tf32"
+        yield
 
 
 def _meant_for_eval(module: nn.Module) -> Iterator[nn.Module]:

@@ -16,8 +16,11 @@ class Optimizer(Protocol):
     rates: list[float]
     """Each group's own peak rate."""
 
-    def step(self, factor: float, finite: torch.Tensor) -> None:
-        """Update at `factor` times each group's rate, unless `finite` is false."""
+    def step(self, factor: Any, finite: torch.Tensor) -> None:
+        """Update at `factor` times each group's rate, unless `finite` is false.
+
+        The default optimizer also takes a `factor` that is a tensor on the device.
+        """
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -111,7 +114,7 @@ class FusedAdamW:
         }
         self._whole = self._calls(self.parameters)
 
-    def step(self, factor: float, finite: torch.Tensor) -> None:
+    def step(self, factor: Any, finite: torch.Tensor) -> None:
         calls, counted = self._whole, finite.float()
         if all(p.grad is not None for p in self.parameters):
             self._steps.add_(counted)
@@ -162,7 +165,7 @@ class TorchOptimizer:
         self.rates = [float(group["lr"]) for group in groups]
         self._settings = [dict(group) for group in groups]
 
-    def step(self, factor: float, finite: torch.Tensor) -> None:
+    def step(self, factor: Any, finite: torch.Tensor) -> None:
         if finite.item():  # an arbitrary optimizer cannot be told to skip on the device
             for group, rate in zip(self._optimizer.param_groups, self.rates, strict=True):
                 group["lr"] = rate * factor

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import safetensors.torch
 from torch import nn
 
 from raytrain.config import Config
@@ -13,15 +15,18 @@ from raytrain.engine.group import Group
 from raytrain.engine.model import Autocast
 from raytrain.engine.optimizers import peak_rates
 from raytrain.engine.schedule import resolve
-from raytrain.engine.stream import micro_batch_count
+from raytrain.engine.stream import cut, micro_batch_count
 from raytrain.engine.task_state import TaskSnapshot
 from raytrain.engine.workbench import Workbench
 from raytrain.errors import InputError, StorageError
+from raytrain.results import Sweep, load
 from raytrain.store.checkpoints import read_newest
 from raytrain.store.folder import Folder
 from raytrain.store.manifests import Manifest
 from raytrain.store.record import RUN, read_record
 from raytrain.task import defines
+
+_MOST_IDLE_SHARE = 0.2
 
 
 def find_checkpoint(
@@ -32,6 +37,54 @@ def find_checkpoint(
     if len(set(steps)) > 1:
         raise StorageError(f"The workers see different checkpoints in {folder}: steps {steps}.")
     return manifest, parts
+
+
+def load_initial_weights(model: nn.Module, location: str, log: Callable[[str], None]) -> None:
+    path, mark, query = location.partition("?")
+    if path.endswith(".safetensors"):
+        parent, _, name = path.rpartition("/")
+        folder = Folder((parent or ".") + mark + query)
+        source, weights = f"{name} in {folder}", safetensors.torch.load(folder.read(name))
+    else:
+        found = load(location)
+        run = found.best if isinstance(found, Sweep) else found
+        if run is None:
+            raise InputError(f"init_from is {found.path}, a sweep that has no winner yet.")
+        source, weights = f"step {run.best_step} of {run.path}", run.weights()
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(f"The weights from {source} do not fit this model.\n{error}") from None
+    log(f"The initial weights are from {source}.")
+
+
+def announce(
+    bench: Workbench,
+    config: Config,
+    step: int,
+    log: Callable[[str], None],
+    warn: Callable[[str], None],
+) -> None:
+    workers = bench.group.size
+    paths = {
+        False: "",
+        True: ", compiled",
+        "graph": ", as a CUDA graph",
+        "both": ", compiled and as a CUDA graph",
+    }
+    log(
+        f"{f'Continuing from step {step}' if step else 'Starting'}: {config.steps} steps of "
+        f"{config.batch_size} examples, {workers} x {bench.group.device.type}, "
+        f"{config.precision}{paths[config.compile]}"
+    )
+    parts = cut(np.arange(config.batch_size), config.micro_batch_size, workers)
+    busiest = sum(map(len, parts[::workers]))
+    if (idle := 1 - config.batch_size / (busiest * workers)) > _MOST_IDLE_SHARE:
+        warn(
+            f"Warning: {workers} workers share {len(parts)} micro-batches a step, which leaves "
+            f"them idle {idle:.0%} of the time. Make batch_size a multiple of workers times "
+            "micro_batch_size."
+        )
 
 
 def check_follows_lr(bench: Workbench, model: nn.Module, config: Config) -> None:

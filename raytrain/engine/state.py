@@ -3,17 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from raytrain.config import Config
 from raytrain.engine.evaluation import Scores, best_of
 from raytrain.engine.group import Group
 from raytrain.engine.meter import Meter
-from raytrain.engine.nested import map_tensors
 from raytrain.engine.step import Learner
 from raytrain.errors import InputError
 from raytrain.store import trees
-from raytrain.store.checkpoints import fingerprint, host_copy, view_of
+from raytrain.store.checkpoints import fingerprint
+from raytrain.store.snapshots import Copier, Snapshot
 from raytrain.task import Task, defines
 
 
@@ -23,7 +21,7 @@ class Best:
     def __init__(self, config: Config, summary: dict[str, Any] | None) -> None:
         self._config = config
         self.summary = summary
-        self.unsaved: dict[str, Any] | None = None
+        self._unsaved: dict[str, Snapshot] = {}
 
     def consider(self, step: int, scores: Scores, learner: Learner, keep_weights: bool) -> None:
         if not (candidate := best_of(scores, self._config)):
@@ -33,50 +31,37 @@ class Best:
             return
         self.summary = {"step": step, "score": score, "ema_decay": decay}
         if keep_weights:
-            copies: dict[Any, torch.Tensor] = {}  # tied weights stay one tensor
+            self._unsaved.clear()  # first, so that its memory can be used again
+            self._unsaved = Copier()({"best": learner.averages.weights(decay)})
 
-            def copy_once(tensor: torch.Tensor) -> torch.Tensor:
-                if view_of(tensor) not in copies:
-                    copies[view_of(tensor)] = host_copy(tensor)
-                return copies[view_of(tensor)]
-
-            self.unsaved = map_tensors(copy_once, learner.averages.weights(decay))
+    def take_unsaved(self) -> dict[str, Snapshot]:
+        unsaved, self._unsaved = self._unsaved, {}
+        return unsaved
 
 
-def collect_parts(task: Task, learner: Learner, meter: Meter, group: Group) -> dict[str, Any]:
-    """Every rank calls it, and rank 0's result is saved."""
+def collect_parts(
+    task: Task, learner: Learner, meter: Meter, group: Group
+) -> tuple[dict[str, Any], dict[str, Snapshot]]:
+    """This rank's live state, and what other ranks add. Every rank calls it, and rank 0 saves."""
     averages = learner.averages
-    return {
+    states = {
         "model": averages.weights(None),
         **{f"ema_{decay}": averages.weights(decay) for decay in averages.decays},
         "optimizer": learner.optimizer.state_dict(),
-        **_task_parts(task, group),
+        "task": task.state_dict(),
         "engine": {"meter": meter.state_dict(), "averages": averages.state_dict()},
     }
+    shared = group.size == 1 or not defines(task, "state_dict")
+    return states, {} if shared else _other_task_states(states["task"], group)
 
 
-def _task_parts(task: Task, group: Group) -> dict[str, Any]:
-    """One state, or one for each rank if they differ, as running means of losses do."""
-    state = task.state_dict()
-    if group.size == 1 or not defines(task, "state_dict"):
-        return {"task": state}
+def _other_task_states(state: Any, group: Group) -> dict[str, Snapshot]:
+    """One for each further rank if they differ, as running means of losses do."""
     contents = group.gather(repr(trees.encode(state, lambda _, tensor: fingerprint(tensor))))
     if len(set(contents)) == 1:
-        return {"task": state}
-    # Through the host: a pickled GPU tensor would come back on the sender's device.
-    on_device: list[bool] = []
-
-    def to_host(tensor: torch.Tensor) -> torch.Tensor:
-        on_device.append(tensor.device.type != "cpu")
-        return tensor.cpu()
-
-    def back(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(group.device) if next(flags) else tensor
-
-    gathered = group.gather((map_tensors(to_host, state), on_device))
-    flags = (flag for _, of_rank in gathered for flag in of_rank)
-    states = [map_tensors(back, of_rank) for of_rank, _ in gathered]
-    return {"task": state} | {f"task_{r}_of_{group.size}": states[r] for r in range(1, group.size)}
+        return {}
+    own = Copier(pin=False)({f"task_{group.rank}_of_{group.size}": state} if group.rank else {})
+    return {name: part for of_rank in group.gather(own) for name, part in of_rank.items()}
 
 
 def restore_parts(

@@ -44,7 +44,7 @@ class Objective(nn.Module):
     def __init__(self, task: Task, model: nn.Module, config: Config, autocast: Autocast) -> None:
         super().__init__()
         self.model = model
-        self._loss = torch.compile(task.loss) if config.compile else task.loss
+        self._loss = torch.compile(task.loss) if config.compile in (True, "both") else task.loss
         self._autocast, self._batch_size = autocast, config.batch_size
         self.tally: nn.Parameter | None = None
         self.terms: Terms
@@ -86,27 +86,18 @@ class Learner:
 
     def step(self, step: int, batches: Iterator[tuple[Piece, Any]]) -> Outcome:
         self._task.step = step
-        with torch.no_grad():
-            self.buffers.remember()
+        self.buffers.remember()
         terms = []
         for left in reversed(range(self._share)):
             piece, batch = next(batches)
-            seed_all(derive(self._config.seed, "model", step, piece.number), self._group.device)
-            # Gradients are reduced once a step, during the last backward pass.
-            with self._ddp.no_sync() if self._ddp and left else contextlib.nullcontext():
-                total = self._forward(batch, len(piece.indices))
-                self._backward(total, self._objective.terms.weight)
-            terms.append((piece.number, self._objective.terms))
+            self._seed(step, piece)
+            terms.append((piece.number, self._accumulate(piece, batch, last=not left)))
         if not self._share:  # more workers than micro-batches: it still takes part in the reduction
             self._forward(None, 0).backward()
+        return Outcome(terms, self._update(step, terms, rate_factor(self._config, step)))
 
-        weight: Any
-        if (tally := self._objective.tally) is not None:
-            weight, tally.grad = tally.grad, None
-        else:
-            weight = sum(t.weight for _, t in terms) / self._config.batch_size
-        with torch.no_grad():
-            return Outcome(terms, self._update(step, weight))
+    def note_evaluation(self) -> None:
+        """The task has had the model in its hands, and may have changed more than its weights."""
 
     def check_unchanged(self) -> None:
         known = {id(p) for p in self._trainable}
@@ -138,10 +129,22 @@ class Learner:
             **leave_buffers,
         )
 
+    def _seed(self, step: int, piece: Piece) -> None:
+        seed_all(derive(self._config.seed, "model", step, piece.number), self._group.device)
+
+    def _accumulate(self, piece: Piece, batch: Any, last: bool) -> Terms:
+        # Gradients are reduced once a step, during the last backward pass.
+        with self._ddp.no_sync() if self._ddp and not last else contextlib.nullcontext():
+            total = self._forward(batch, len(piece.indices))
+            self._backward(total, self._objective.terms.weight)
+        return self._objective.terms
+
     def _backward(self, total: Any, weight: Scalar) -> None:
         if not (isinstance(total, torch.Tensor) and total.requires_grad):
             return
-        if not isinstance(weight, torch.Tensor) and weight > 0:
+        # A whole step of weight 0 is skipped, whatever its gradient.
+        alone = self._share == self._group.size == 1
+        if alone or (not isinstance(weight, torch.Tensor) and weight > 0):
             total.backward()
             return
         # A mean over nothing is NaN, and so is its gradient, even times a weight of 0.
@@ -155,16 +158,29 @@ class Learner:
         for hook in hooks:
             hook.remove()
 
-    def _update(self, step: int, weight: Scalar) -> torch.Tensor | None:
+    def _total_weight(self, terms: list[tuple[int, Terms]]) -> Any:
+        """Per example of the batch, in the scale of the gradients."""
+        if (tally := self._objective.tally) is None:
+            return sum(t.weight for _, t in terms) / self._config.batch_size
+        weight, tally.grad = tally.grad, None
+        return weight
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [g for p in self.optimizer.parameters if (g := p.grad) is not None]
+
+    def _norm(self, gradients: list[torch.Tensor], weight: Scalar) -> torch.Tensor | None:
+        if not gradients:
+            return None
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        return norm if _is_one(weight) else norm / weight
+
+    @torch.no_grad()
+    def _update(self, step: int, terms: list[tuple[int, Terms]], rate: Scalar) -> Scalar | None:
         config, device = self._config, self._group.device
-        gradients = [g for p in self.optimizer.parameters if (g := p.grad) is not None]
-        norm = None
-        if gradients:
-            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-            if not _is_one(weight):
-                norm = norm / weight
+        gradients, weight = self._gradients(), self._total_weight(terms)
+        if (norm := self._norm(gradients, weight)) is not None:
             finite = norm < math.inf
-            divisor: Any = weight  # dividing by the weight and clipping are one pass
+            divisor = weight  # dividing by the weight and clipping are one pass
             if config.clip_norm is not None:
                 excess = (norm + 1e-6).div_(config.clip_norm).clamp_(min=1)
                 divisor = excess if _is_one(weight) else excess * weight
@@ -172,9 +188,9 @@ class Learner:
                 torch._foreach_div_(gradients, divisor)
             if self._own_update:  # what they draw must be the same on every rank
                 seed_all(derive(config.seed, "update", step), device)
-            self.optimizer.step(rate_factor(config, step), finite)
+            self.optimizer.step(rate, finite)
         else:
-            finite = torch.tensor(False, device=device)
+            finite = torch.zeros((), dtype=torch.bool, device=device)
         self.buffers.settle(finite)
         self._task.step = step + 1
         if self._after_step and finite.item():

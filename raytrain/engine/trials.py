@@ -16,11 +16,17 @@ from raytrain.engine.jobs import Job, Plan, Report
 from raytrain.engine.loop import Training
 from raytrain.engine.process import torch_settings
 from raytrain.engine.schedule import rung_step
+from raytrain.engine.seeds import derive
 from raytrain.engine.workbench import Workbench
-from raytrain.errors import InputError, RaytrainError
+from raytrain.errors import InputError, RaytrainError, Regroup
 from raytrain.recipe import identity_of, make_task
 from raytrain.store.folder import Folder
+from raytrain.store.memory import MEMORY
 from raytrain.store.trials import trial_folder
+
+_OF_THE_UPDATE = frozenset(
+    {"lr", "warmup_steps", "warmup_share", "weight_decay", "clip_norm", "schedule", "lr_floor"}
+)
 
 
 class TrialWorker:
@@ -37,23 +43,32 @@ class TrialWorker:
         self._task_settings: dict[str, Any] = {}
         self._training: Training | None = None
         self._holds: Any = None
+        self._compiled_for: Any = None
         self._last_model: weakref.WeakValueDictionary[int, torch.Tensor] = (
             weakref.WeakValueDictionary()
         )
 
     def attempt(self, job: Job) -> Report:
         """A fault in the task comes back as a report. The loss of a peer is raised."""
+        alone = self._group.size == 1  # a larger group is replaced: its DDP may be in mid-step
+        report = None
         try:
             with tagged_errors(self._group.rank):
                 return self._run(job)
+        except Regroup:
+            self._kin(job).write(MEMORY, trial_folder(self._folder, job.trial).read(MEMORY))
+            if not alone:
+                raise
         except RaytrainError as error:
             report = Report.failure(error)
-        if self._group.size == 1:  # a larger group is replaced, and its DDP may be in mid-step
+        finally:
+            self._group.pulse.phase = "idle"
+        if alone:
             self.forget()
-        return report
+        return report or self.attempt(job)
 
     def _run(self, job: Job) -> Report:
-        began = time.monotonic()
+        began, self._group.pulse.phase = time.monotonic(), "starting"
         config, task_settings = with_settings(self._plan.config, job.settings)
         with torch_settings(config, self._group.device):
             if self._holds != (job.trial, job.settings, job.step) or self._training is None:
@@ -73,12 +88,29 @@ class TrialWorker:
             gc.collect()
 
     def _drop_trial(self) -> None:
-        if self._training is None:
-            return
-        compiled = self._training.config.compile
         self._training = self._holds = None
-        if compiled:
-            torch.compiler.reset()  # graphs would pile up until torch stops compiling new ones
+
+    def _kin(self, job: Job) -> Folder:
+        """Stands for the trials whose forward and backward passes are the same work."""
+        bearing = {k: v for k, v in job.settings.items() if k not in _OF_THE_UPDATE}
+        return self._folder / f"memory/{derive(sorted(bearing.items())):x}"
+
+    def _take_over_memory_limit(self, job: Job, folder: Folder) -> None:
+        kin = self._kin(job)
+        if self._group.rank == 0 and kin.exists(MEMORY) and not folder.names():
+            folder.write(MEMORY, kin.read(MEMORY))
+        self._group.barrier()
+
+    def _reset_compiler(self, job: Job, config: Config, bench: Workbench) -> None:
+        """Graphs would pile up until torch stops compiling, so only alike trials share them.
+
+        What was compiled before can change rounding, so where that is promised, none do.
+        """
+        purpose = self._kin(job).path, weakref.ref(bench)
+        exact = config.deterministic or self._group.device.type == "cpu"
+        if self._compiled_for and (exact or purpose != self._compiled_for):
+            torch.compiler.reset()
+        self._compiled_for = purpose if config.compile in (True, "both") else None
 
     def _start(self, job: Job, config: Config, task_settings: dict[str, Any]) -> Training:
         bench = self._bench
@@ -98,6 +130,8 @@ class TrialWorker:
             changes = differences(self._plan.lengths, bench.lengths, "examples in ")
             refuse_if_any(self._folder, changes)
         folder = trial_folder(self._folder, job.trial)
+        self._take_over_memory_limit(job, folder)
+        self._reset_compiler(job, config, bench)
         training = Training(bench, config, folder, echo=False, searches_lr="lr" in job.settings)
         model = training.learner.model
         if any(p.requires_grad and id(p) in self._last_model for p in model.parameters()):
@@ -116,6 +150,8 @@ class TrialWorker:
         seconds = 0.0
         metrics: dict[str, float] = {}
         for progress in training.run(until):
+            if progress.order == "stop":
+                return Report(cancelled=True)
             metrics |= progress.metrics
             seconds = progress.seconds - began
             if seconds >= seconds_left or (progress.evaluated and seconds >= job.report_seconds):

@@ -14,8 +14,15 @@ _SECONDS_BETWEEN_FLUSHES = 10.0
 
 
 class Journal:
-    def __init__(self, folder: Folder, log: Callable[[str], None], step: int, steps: int) -> None:
-        self._log = log
+    def __init__(
+        self,
+        folder: Folder,
+        log: Callable[[str], None],
+        step: int,
+        steps: int,
+        before_writing: Callable[[], None],
+    ) -> None:
+        self._log, self._before_writing = log, before_writing
         self._steps = steps
         self._history = HistoryWriter(folder, step, log)
         self._events = EventWriter(folder, step)
@@ -38,6 +45,7 @@ class Journal:
         self._events.previews(step, previews)
 
     def flush(self) -> None:
+        self._before_writing()
         self._history.flush()
         self._events.flush()
         self._flushed_at = time.monotonic()

@@ -29,42 +29,41 @@ class Reporter:
         self._waiting: deque[Future[None]] = deque()
         self._metrics: dict[str, float] = {}
         self._reported_at = -math.inf
-        self._unreported_checkpoint: int | None = None
+        self._committed = self._reported_checkpoint = 0
 
     def add(self, progress: Progress) -> None:
         # Ray stores the metrics as JSON, which has no NaN.
         self._metrics |= {"step": progress.step, **progress.metrics}
         self._metrics = {k: v for k, v in self._metrics.items() if math.isfinite(v)}
-        if not progress.saved and progress.seconds - self._reported_at < _SECONDS_BETWEEN_REPORTS:
+        self._committed = progress.committed
+        too_soon = progress.seconds - self._reported_at < _SECONDS_BETWEEN_REPORTS
+        if too_soon and self._committed == self._reported_checkpoint:
             return
         while self._waiting and self._waiting[0].done() and not self._waiting[0].exception():
             self._waiting.popleft()  # a failed one stays, and is raised by `close`
         # Checkpoints that come faster than Ray polls are pruned before it would hear of them.
         if self._group.share(len(self._waiting) < _MOST_WAITING):
-            self._report(progress.step if progress.saved else None)
+            self._report()
             self._reported_at = progress.seconds
-        elif progress.saved:
-            self._unreported_checkpoint = progress.step
 
     def checkpoint(self, step: int) -> None:
-        self._metrics["step"] = step
-        self._report(step)
+        self._metrics["step"] = self._committed = step
+        self._report()
 
     def close(self) -> None:
         """Wait until Ray has registered everything."""
-        if self._unreported_checkpoint is not None:
-            self._report(self._unreported_checkpoint)
+        if self._committed != self._reported_checkpoint:
+            self._report()
         for report in self._waiting:
             report.result()
         ray.train.get_all_reported_checkpoints(ray.train.CheckpointConsistencyMode.COMMITTED)
 
-    def _report(self, saved_step: int | None) -> None:
+    def _report(self) -> None:
         checkpoint = None
-        if saved_step is not None:
-            self._unreported_checkpoint = None
-            if self._group.rank == 0:
-                path = f"{self._folder.path}/{checkpoint_name(saved_step)}"
-                checkpoint = ray.train.Checkpoint(path, self._folder.fs)
+        if self._committed != self._reported_checkpoint and self._group.rank == 0:
+            path = f"{self._folder.path}/{checkpoint_name(self._committed)}"
+            checkpoint = ray.train.Checkpoint(path, self._folder.fs)
+        self._reported_checkpoint = self._committed
         self._waiting.append(
             self._thread.submit(
                 ray.train.report,

@@ -62,7 +62,8 @@ def place(config: Config, capacity: Capacity, sweep: bool) -> Config:
     needs = worker_needs(config)
     if config.workers is None:
         up = sum(_fit(node, needs) for node in capacity.nodes)
-        config = config.replace(workers=max(1, up) if gpus == 1 and not sweep else 1)
+        every_gpu = gpus == 1 and not sweep and not config.graphed
+        config = config.replace(workers=max(1, up) if every_gpu else 1)
 
     wanted, room = worker_range(config)[0], capacity.workers_that_fit(needs)
     if wanted > room:

@@ -5,7 +5,9 @@ safetensors file, and its structure is in the manifest. Files under `weights/` a
 checkpoints: the best weights, and the weights that have not changed since the start.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import safetensors.torch
@@ -15,6 +17,7 @@ from raytrain.errors import DamagedError, StorageError
 from raytrain.store import trees
 from raytrain.store.folder import Folder
 from raytrain.store.manifests import (
+    NEWEST,
     Manifest,
     best_file,
     checkpoint_name,
@@ -25,23 +28,14 @@ from raytrain.store.manifests import (
     readable_manifests,
     write_manifest,
 )
+from raytrain.store.snapshots import Entry, Snapshot, raw_bytes, safetensors_blocks
 
 UNCHANGED = "weights/unchanged.safetensors"
-KEEP = 2  # the one before the last is what a damaged checkpoint falls back to
+Fingerprinter = Callable[[torch.Tensor], str]
 
 
 def fingerprint(tensor: torch.Tensor) -> str:
-    content = tensor.detach().reshape(-1).contiguous().cpu().view(torch.uint8).numpy()
-    return f"{checksum(content)} {tensor.dtype} {list(tensor.shape)}"
-
-
-def view_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Equal for two tensors that are the same memory, as tied weights are."""
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
-def host_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    return f"{checksum(raw_bytes(tensor))} {tensor.dtype} {list(tensor.shape)}"
 
 
 def read_parts(
@@ -71,8 +65,11 @@ def read_newest(
     folder: Folder, warn: Callable[[str], None], device: torch.device
 ) -> tuple[Manifest, dict[str, Any]] | None:
     """The newest checkpoint that reads back whole, or None if there never was one."""
-    problems = []
-    for step in committed_steps(folder):
+    problems, steps = [], committed_steps(folder)
+    with contextlib.suppress(DamagedError):
+        if (newest := folder.read_json(NEWEST)) > max(steps, default=0):
+            warn(f"The checkpoint of step {newest} is gone, so its steps are done again.")
+    for step in steps:
         try:
             manifest = read_manifest(folder, step)
             return manifest, read_parts(folder, manifest, list(manifest["parts"]), device)
@@ -90,34 +87,42 @@ def read_newest(
 class CheckpointWriter:
     """Writes one run's checkpoints, and deletes those that are no longer needed."""
 
-    def __init__(self, folder: Folder, model: Mapping[str, Any], resumed: Manifest | None) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        model: Mapping[str, Any],
+        resumed: Manifest | None,
+        keep: int | None,
+        before_writing: Callable[[], None],
+    ) -> None:
         """`model` is the state dict at the start; `resumed` is the checkpoint it came from."""
-        self._folder = folder
+        self._folder, self._keep, self._before_writing = folder, keep, before_writing
         self._kept: list[Manifest] = []
         self._initial: dict[str, str] = {}
         self._unchanged: dict[str, dict[str, Any]] = {}
         self._checksums: dict[str, str] = {}
+        self._best_tree = resumed["parts"].get("best") if resumed else None
         if resumed:
-            self._kept = [m for m in readable_manifests(folder) if m["step"] <= resumed["step"]]
+            earlier = (m for m in readable_manifests(folder) if m["step"] <= resumed["step"])
+            self._kept = [_for_pruning(manifest) for manifest in earlier]
             self._unchanged, self._checksums = resumed["unchanged"], dict(resumed["files"])
         else:
             self._initial = {k: fingerprint(v) for k, v in model.items() if torch.is_tensor(v)}
         prune(folder, self._kept)
 
-    def write(self, summary: dict[str, Any], parts: dict[str, Any]) -> None:
+    def write(self, summary: dict[str, Any], parts: Mapping[str, Snapshot]) -> None:
         """Commit a checkpoint. The part "best" is only needed when the last one's is outdated."""
         step, best = summary["step"], summary["best"]
+        fingerprint_of = cache(fingerprint)  # the averages share the model's frozen tensors
         if self._initial:
-            self._store_unchanged(parts["model"])
+            self._store_unchanged(parts["model"].entries, fingerprint_of)
         files = {name: f"{checkpoint_name(step)}/{name}.safetensors" for name in parts}
-        encoded = {}
+        encoded = {name: part.tree for name, part in parts.items()}
         if best:
             files["best"] = best_file(best["step"])
-            if "best" not in parts:
-                encoded["best"] = self._kept[0]["parts"]["best"]
-        fingerprints: dict[Any, str] = {}
-        for name, state in parts.items():
-            encoded[name] = self._store(files[name], state, fingerprints)
+            self._best_tree = encoded.setdefault("best", self._best_tree)
+        for name, part in parts.items():
+            self._store(files[name], part.entries, fingerprint_of)
         used = {UNCHANGED, *files.values()}
         self._checksums = {file: sum_ for file, sum_ in self._checksums.items() if file in used}
         manifest = summary | {
@@ -125,41 +130,41 @@ class CheckpointWriter:
             "unchanged": self._unchanged,
             "parts": encoded,
         }
+        self._before_writing()
         write_manifest(self._folder, manifest)
-        self._kept = [manifest, *self._kept][:KEEP]
+        self._kept = [_for_pruning(manifest), *self._kept][: self._keep]
         prune(self._folder, self._kept)
 
-    def _store_unchanged(self, model: Mapping[str, Any]) -> None:
-        same = {
-            name: model[name]
-            for name, initial in self._initial.items()
-            if name in model and fingerprint(model[name]) == initial
-        }
+    def _store_unchanged(self, model: list[Entry], fingerprint_of: Fingerprinter) -> None:
+        same = [
+            entry._replace(place=[])
+            for entry in model
+            if fingerprint_of(entry.tensor) == self._initial.get(entry.path)
+        ]
+        self._store(UNCHANGED, same, fingerprint_of)
         self._unchanged = {
-            name: {"fingerprint": self._initial[name], "tensor": next(iter(place.values()))}
-            for name, place in self._store(UNCHANGED, same, {})["dict"]
+            path: {"fingerprint": self._initial[path], "tensor": place} for path, _, place in same
         }
         self._initial = {}
 
-    def _store(self, file: str, state: Any, fingerprints: dict[Any, str]) -> Any:
+    def _store(self, file: str, entries: list[Entry], fingerprint_of: Fingerprinter) -> None:
         tensors: dict[str, torch.Tensor] = {}
-        keys: dict[Any, str] = {}
-
-        def put(path: str, tensor: torch.Tensor) -> list[str]:
-            view = view_of(tensor)
-            if path in self._unchanged:
-                if view not in fingerprints:  # the averages share the model's frozen tensors
-                    fingerprints[view] = fingerprint(tensor)
-                if fingerprints[view] == self._unchanged[path]["fingerprint"]:
-                    return self._unchanged[path]["tensor"]
-            if view not in keys:  # tied weights are stored once
-                keys[view] = f"{path}#{len(tensors)}" if path in tensors else path
-                tensors[keys[view]] = tensor
-            return [file, keys[view]]
-
-        tree = trees.encode(state, put)
+        keys: dict[torch.Tensor, str] = {}
+        for path, tensor, place in entries:
+            unchanged = self._unchanged.get(path)
+            if unchanged and fingerprint_of(tensor) == unchanged["fingerprint"]:
+                place[:] = unchanged["tensor"]
+                continue
+            if tensor not in keys:  # tied weights are stored once
+                keys[tensor] = f"{path}#{len(tensors)}" if path in tensors else path
+                tensors[keys[tensor]] = tensor
+            place[:] = file, keys[tensor]
         if tensors:
-            data = safetensors.torch.save({key: host_copy(t) for key, t in tensors.items()})
-            self._folder.write(file, data)
-            self._checksums[file] = checksum(data)
-        return tree
+            blocks = safetensors_blocks(tensors)
+            self._before_writing()
+            self._folder.write(file, *blocks)
+            self._checksums[file] = checksum(*blocks)
+
+
+def _for_pruning(manifest: Manifest) -> Manifest:
+    return {"step": manifest["step"], "files": manifest["files"]}

@@ -65,7 +65,8 @@ class Folder:
         except ValueError as error:
             raise DamagedError(f"{self}/{name} is damaged: {error}") from None
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, *blocks: Any) -> None:
+        data = b"".join(blocks)
         self._retried("write", name, lambda: self._write(name, data))
 
     def write_json(self, name: str, value: Any) -> None:

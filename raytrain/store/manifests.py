@@ -11,6 +11,7 @@ from raytrain.errors import DamagedError
 from raytrain.store.folder import Folder
 
 Manifest = dict[str, Any]
+NEWEST = "newest.json"  # only so that a checkpoint which someone deletes is missed
 
 
 def checkpoint_name(step: int) -> str:
@@ -21,8 +22,11 @@ def best_file(step: int) -> str:
     return f"weights/best-{step:09d}.safetensors"
 
 
-def checksum(data: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(data)
+def checksum(*blocks: Any) -> str:
+    digest = xxhash.xxh3_128()
+    for block in blocks:
+        digest.update(block)
+    return digest.hexdigest()
 
 
 def _manifest_name(step: int) -> str:
@@ -70,7 +74,11 @@ def discard_checkpoint(folder: Folder, step: int) -> None:
 
 
 def prune(folder: Folder, keep: list[Manifest]) -> None:
-    """Delete all other checkpoints, and the shared files that only they used."""
+    """Delete all other checkpoints, and the shared files that only they used. Newest first."""
+    if keep:
+        folder.write_json(NEWEST, keep[0]["step"])
+    else:
+        folder.delete(NEWEST)
     for step in set(_folder_steps(folder)) - {manifest["step"] for manifest in keep}:
         discard_checkpoint(folder, step)
     used = {file for manifest in keep for file in manifest["files"]}
