@@ -28,6 +28,10 @@ class WorkerError(RaytrainError, RuntimeError):
     """A worker raised an exception, or was lost more often than the run allows."""
 
 
+class WorkersLost(WorkerError):
+    """Workers died or could not reach each other. Another attempt may well succeed."""
+
+
 class DivergedError(RaytrainError, RuntimeError):
     """Training stopped producing finite numbers."""
 

@@ -1,104 +1,88 @@
-"""A stock cluster of several nodes, reached through RAY_ADDRESS and `ray job submit`."""
+"""A stock cluster whose nodes come and go, reached through RAY_ADDRESS and `ray job submit`."""
 
+import contextlib
 import os
-import secrets
+import re
 import shutil
-import socket
 import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import pytest
 from conftest import TESTS
+from nodes import Nodes
+from soak import Soak
 from test_search import rows
-from toys import Slow, notes, wait_for
+from toys import Located, Slow, assert_close, assert_same_run, notes, series, wait_for
 
 import raytrain
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-class Nodes:
-    """`ray start` processes with a home, a token and a temporary folder of their own."""
-
-    def __init__(self, home):
-        self.home, self.processes = home, []
-        self.address, self.dashboard = f"127.0.0.1:{free_port()}", free_port()
-        self.scratch = tempfile.mkdtemp(prefix="ray")  # short, since it will hold sockets
-        # With this file, a head asks no cloud metadata address.
-        (home / "ray_bootstrap_config.yaml").write_text("{}")
-        self.environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY")} | {
-            "HOME": str(home),
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-            "RAY_AUTH_TOKEN": secrets.token_hex(16),
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_TMPDIR": self.scratch,
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{self.dashboard}/nowhere",
-            "RAY_health_check_period_ms": "500",
-        }
-
-    def start(self, *options):
-        log = self.home / f"node{len(self.processes)}.log"
-        with log.open("w") as file:
-            self.processes.append(
-                subprocess.Popen(
-                    ["ray", "start", "--block", "--object-store-memory=100000000", *options],
-                    env=self.environment | {"PYTHONUNBUFFERED": "1"},
-                    stdout=file,
-                    stderr=file,
-                )
-            )
-        wait_for(lambda: "--block" in log.read_text() or self.processes[-1].poll())
-        assert self.processes[-1].poll() is None, log.read_text()
-        return self.processes[-1]
-
-    def add(self):
-        # Ray lets a node join only with this. Its address is still the one that reaches the head.
-        self.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
-        own_folder = f"--temp-dir={self.scratch}/{len(self.processes)}"
-        return self.start(f"--address={self.address}", "--num-cpus=1", own_folder)
-
-    def kill(self, node):
-        import psutil
-
-        if node.poll() is None:
-            for process in [*psutil.Process(node.pid).children(recursive=True), node]:
-                try:
-                    process.kill()
-                except psutil.NoSuchProcess:
-                    continue
-            node.wait()
-
-
 @pytest.fixture(scope="module")
 def nodes(tmp_path_factory):
-    """A head with no CPUs, and one node with one."""
-    nodes = Nodes(tmp_path_factory.mktemp("home"))
-    try:
-        port = nodes.address.partition(":")[2]
-        options = (f"--port={port}", f"--dashboard-port={nodes.dashboard}", "--num-cpus=0")
-        nodes.start(
-            "--head",
-            *options,
-            "--dashboard-agent-listen-port=0",
-            f"--ray-client-server-port={free_port()}",
-        )
-        nodes.add()
+    with Nodes(tmp_path_factory.mktemp("home"), dashboard=True) as nodes:
         yield nodes
+
+
+@contextlib.contextmanager
+def running(nodes, command, *words):
+    """The command, held back by a brake for the length of the block. It must then succeed."""
+    command.environment = nodes.for_drivers
+    (command.folder / "brake").touch()
+    process = command.start(*words, "storage=runs", "name=run")
+    try:
+        yield process
+        (command.folder / "brake").unlink()
+        _, err = process.communicate()
     finally:
-        for node in reversed(nodes.processes):
-            nodes.kill(node)
-        shutil.rmtree(nodes.scratch, ignore_errors=True)
+        process.kill()
+    assert process.returncode == 0, err
+
+
+def test_a_run_goes_from_2_workers_to_1_to_3_and_leaves_a_node_on_notice(nodes, command, fit):
+    def trains_on(size, steps=1):
+        def enough():
+            assert process.poll() is None, process.communicate()
+            last = notes(command.folder / "notes")[-steps * size :]
+            return len(last) == steps * size and {note["size"] for note in last} == {size} and last
+
+        return wait_for(enough)[-1]["pid"]
+
+    nodes.resize(2)
+    settings = {"steps": 900, "batch_size": 12, "micro_batch_size": 2, "ema_decay": 0.9}
+    words = [f"{key}={value}" for key, value in (settings | {"checkpoint_every": 10}).items()]
+    task = ["toys:Located", f"task.folder={command.folder}", "workers=1:3"]
+    with running(nodes, command, "fit", *task, *words) as process:
+        nodes.kill(nodes.node_of(trains_on(2, steps=15)))
+        trains_on(1)
+        nodes.resize(3)
+        doomed = nodes.node_of(trains_on(3))
+        nodes.give_notice(doomed)
+        trains_on(2)
+        nodes.kill(doomed)
+
+    run, fixed = raytrain.load(command.folder / "runs/run"), fit(Located(), **settings)
+    for ema in (None, 0.9):
+        assert_close(run.weights("last", ema=ema), fixed.weights("last", ema=ema))
+    for name in ("train/loss", "train/lr", "ema_0.9/val/loss"):
+        assert series(run, name) == [(s, pytest.approx(v, 1e-4)) for s, v in series(fixed, name)]
+    log = Path(run.path, "log.txt").read_text()
+    resizes = re.findall(r"Resized from (\d) to (\d) workers at step \d+, at a cost of (\d+)", log)
+    assert resizes[0][:2] == ("2", "1")
+    assert int(resizes[0][2]) <= 20
+    assert [resize[1:] for resize in resizes[-2:]] == [("3", "0"), ("2", "0")]
+
+
+def test_a_kill_of_each_kind_changes_nothing(nodes, tmp_path):
+    Soak(nodes, tmp_path, kills=4, seed=0).run()
+
+
+def job(nodes, verb, *words):
+    command = ["ray", "job", verb, f"--address={nodes.dashboard}", *map(str, words)]
+    return subprocess.run(command, env=nodes.environment, capture_output=True, text=True)
 
 
 def test_a_submitted_job_finds_its_files_and_its_results_last(nodes, tmp_path):
-    shutil.copy(TESTS / "toys.py", tmp_path)
+    nodes.resize(1)
     (tmp_path / "data.txt").write_text("24")
     (tmp_path / "mine.py").write_text(
         "import toys\n"
@@ -106,57 +90,58 @@ def test_a_submitted_job_finds_its_files_and_its_results_last(nodes, tmp_path):
         "    def setup(self):\n"
         "        self.examples = int(open('data.txt').read())\n"
     )
-
-    def submit(*words):
-        address = f"--address=http://127.0.0.1:{nodes.dashboard}"
-        command = ["ray", "job", "submit", address, f"--working-dir={tmp_path}", "--", "raytrain"]
-        return subprocess.run(
-            [*command, *words], env=nodes.environment, capture_output=True, text=True
-        )
-
-    done = submit(
-        "tune", "mine:Mine", "epochs=2", "batch_size=4", "trials=3", "storage=out", "name=a"
-    )
+    submit = ("submit", f"--working-dir={tmp_path}", "--", "raytrain")
+    words = ("epochs=2", "batch_size=4", "trials=3", "storage=out", "name=a")
+    done = job(nodes, *submit, "tune", "mine:Mine", *words)
     assert done.returncode == 0, done.stdout + done.stderr
     sweep = raytrain.load(nodes.home / "ray_results/out/a")
     assert sweep.best.step == 12
     assert f"Weights: {sweep.best.weights_path}" in done.stdout
 
-    done = submit("fit", "mine.py:Mine", "workers=2")
+    done = job(nodes, *submit, "fit", "mine.py:Mine", "workers=9")
     assert done.returncode != 0
-    assert "workers=2 does not fit. The cluster has 1 CPUs" in done.stdout
+    assert "workers=9 does not fit. The cluster has " in done.stdout
+
+
+def test_a_stopped_job_saves_and_the_same_submission_goes_on(nodes, tmp_path, fit):
+    nodes.resize(1)  # so the second job can only run if the first has freed its CPU
+    (code := tmp_path / "code").mkdir()
+    shutil.copy(TESTS / "toys.py", code / "mine.py")
+    (tmp_path / "brake").touch()
+    options = (f"--working-dir={code}", f"--runtime-env={TESTS}/../cluster/runtime-env.yaml")
+    words = ("--", "raytrain", "fit", "mine:Located", f"task.folder={tmp_path}", "steps=900")
+    assert not job(
+        nodes, "submit", "--no-wait", "--submission-id=first", *options, *words, "name=b"
+    ).returncode
+    wait_for(lambda: notes(tmp_path / "notes"))
+    assert "Job 'first' was stopped" in job(nodes, "stop", "first").stdout
+    (tmp_path / "brake").unlink()
+    done = job(nodes, "submit", *options, *words, "name=b")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"\d\d  Continuing from step [1-9].*\n.*  step \d+/900  train/", done.stdout)
+    assert [note["step"] for note in notes(tmp_path / "notes")] == list(range(900))
+    assert_same_run(raytrain.load(nodes.home / "ray_results/b"), fit(Located(), steps=900))
 
 
 def test_a_sweep_grows_with_the_cluster_and_survives_a_lost_node(nodes, command, tune):
+    nodes.resize(1)
     folder = command.folder
-    command.environment = nodes.environment | {
-        "RAY_ADDRESS": nodes.address,
-        "PYTHONPATH": str(TESTS),
-    }
     settings = {"trials": 3, "steps": 2000, "checkpoint_every": 20, "scheduler": "none"}
-    words = [f"{key}={value}" for key, value in settings.items()]
-    (folder / "brake").touch()
-    process = command.start("tune", "toys:Slow", *words, "storage=runs", "name=sweep")
-    try:
+    with running(nodes, command, "tune", "toys:Slow", *(f"{k}={v}" for k, v in settings.items())):
         first = wait_for(lambda: notes(folder / "notes"))[0][2]
         added = nodes.add()
         wait_for(
-            lambda: any(pid != first and step > 25 for _, step, pid in notes(folder / "notes"))
+            lambda: any(pid != first and step > 30 for _, step, pid in notes(folder / "notes"))
         )
         nodes.kill(added)
-        (folder / "brake").unlink()
-        _, err = process.communicate()
-    finally:
-        process.kill()
-    assert process.returncode == 0, err
-    sweep = raytrain.load(folder / "runs/sweep")
+    sweep = raytrain.load(folder / "runs/run")
     assert rows(sweep) == rows(tune(Slow(notes=os.devnull), **settings))
     assert "Continuing from step" in Path(sweep.run(1).path, "log.txt").read_text()
 
 
 def test_a_sweep_ends_cleanly_while_a_group_still_waits_for_resources(nodes, command):
-    nodes.add()
-    command.environment = nodes.environment | {"RAY_ADDRESS": nodes.address}
+    nodes.resize(2)
+    command.environment = nodes.for_drivers
     hold_one_cpu = (
         "import ray, time; ray.init(); ray.get(ray.util.placement_group([{'CPU': 1}]).ready());"
         "open('held', 'w'); time.sleep(300)"

@@ -30,6 +30,12 @@ def test_the_methods_that_are_overridden_are_still_the_ones_called():
     assert "self._initialize_and_run_controller(" in fit
     policy = inspect.getsource(private.lookup(private.NAMES["fixed_policy"]))
     assert set(re.findall(r"self\.(_\w+)\(", policy)) == {"_maybe_send_resource_request"}
+    elastic = inspect.getsource(private.lookup(private.NAMES["elastic_policy"]))
+    assert "self._get_reserved_resources()" in elastic
+    assert "worker_group_state.start_time, self._latest_monitor_time" in elastic
+    assert hasattr(private.lookup(private.NAMES["group_callback"]), "after_worker_group_start")
+    controller = inspect.getsource(private.lookup(private.NAMES["controller"]))
+    assert "callback.on_controller_start_worker_group(" in controller
 
 
 class Curious(Regression):
@@ -45,10 +51,10 @@ class Curious(Regression):
         note(self.log, [sorted(alive), psutil.Process().parent().cmdline()])
 
 
-def test_an_embedded_run_starts_three_actors_from_the_fork_server(command):
+def test_an_embedded_run_starts_four_actors_from_the_fork_server(command):
     log = command.folder / "log"
     done = command("fit", "test_ray_private:Curious", f"task.log={log}", "steps=1")
     assert done.returncode == 0, done.stderr
     ((actors, parent),) = notes(log)
-    assert actors == ["RayTrainWorker", "SynchronizationActor", "TrainController"]
+    assert actors == ["RayTrainWorker", "SynchronizationActor", "Tower", "TrainController"]
     assert "--serve" in parent

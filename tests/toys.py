@@ -125,6 +125,25 @@ class Slow(Noisy):
         return super().loss(model, batch)
 
 
+class Located(Noisy):
+    """Each rank notes where and when it trains each step, slowly while `brake` is there."""
+
+    def __init__(self, folder: str = ""):
+        super().__init__()
+        self.folder = folder
+
+    def setup(self):
+        self.noted = None
+
+    def loss(self, model, batch):
+        if model.training and self.folder and self.noted != self.step:
+            self.noted, size = self.step, int(os.environ["WORLD_SIZE"])
+            where = {"rank": self.worker_rank, "size": size, "pid": os.getpid()}
+            note(f"{self.folder}/notes", {"step": self.step, "time": time.time(), **where})
+            time.sleep(0.05 * os.path.exists(f"{self.folder}/brake"))
+        return super().loss(model, batch)
+
+
 def note(path, value):
     with open(path, "a") as file:
         file.write(json.dumps(value) + "\n")

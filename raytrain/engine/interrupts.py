@@ -4,34 +4,43 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 from raytrain.errors import Terminated
 
 
-@contextlib.contextmanager
-def saving_first(ask_to_stop: Callable[[], bool]) -> Iterator[None]:
-    """`ask_to_stop` says whether there is anything to wait for. A second signal does not wait."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    caught: list[BaseException] = []
-    process = os.getpid()
+class Interrupts(contextlib.AbstractContextManager["Interrupts"]):
+    """The first signal is raised when the block ends, and a second one at once."""
 
-    def handle(number: int, frame: Any) -> None:
-        if os.getpid() != process:  # a loader process, which its parent will end
+    def __init__(self, worth_waiting: Callable[[], bool] = lambda: True) -> None:
+        self.caught: KeyboardInterrupt | None = None
+        self._worth_waiting, self._process = worth_waiting, os.getpid()
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                    self._handlers[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, kind: Any, *exception: Any) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        if self.caught and not (kind and issubclass(kind, KeyboardInterrupt)):
+            raise self.caught
+
+    def _handle(self, number: int, frame: Any) -> None:
+        if os.getpid() != self._process:  # a loader process, which its parent will end
             return
-        caught.append(KeyboardInterrupt() if number == signal.SIGINT else Terminated())
-        if len(caught) > 1 or not ask_to_stop():
-            raise caught[-1]
-        os.write(2, b"Taking a checkpoint first. Interrupt again to stop without one.\n")
+        first, self.caught = not self.caught, _SIGNALS[number]()
+        if not first or not self._worth_waiting():
+            raise self.caught
+        os.write(2, b"Stopping after a checkpoint. Interrupt again to stop without one.\n")
 
-    with contextlib.ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            if (before := signal.getsignal(number)) not in (None, signal.SIG_IGN):
-                stack.callback(signal.signal, number, before)
-                signal.signal(number, handle)
-        yield
-    if caught:
-        raise caught[0]
+
+_SIGNALS: dict[int, type[KeyboardInterrupt]] = {
+    signal.SIGINT: KeyboardInterrupt,
+    signal.SIGTERM: Terminated,
+}

@@ -7,7 +7,7 @@ import torch
 
 from raytrain.config import Config
 from raytrain.engine.group import Group
-from raytrain.engine.interrupts import saving_first
+from raytrain.engine.interrupts import Interrupts
 from raytrain.engine.loop import Training
 from raytrain.engine.process import local_device, torch_settings
 from raytrain.engine.workbench import Workbench
@@ -37,7 +37,7 @@ def train_here(task: Task, config: Config, folder: Folder) -> None:
             if group.pulse.step:
                 trained.update({id(p): p for p in parameters})
 
-    with torch_settings(config, group.device), saving_first(group.pulse.ask_to_stop):
+    with torch_settings(config, group.device), Interrupts(group.pulse.ask_to_stop):
         while True:
             bench = Workbench(task, identity_of(task), config, group)
             bench.keep_for_reuse()

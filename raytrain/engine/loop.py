@@ -160,7 +160,7 @@ class Training:
         self._meter = Meter(bench.group)
         if parts:
             restore_parts(parts, task, self.learner, self._meter, bench.group)
-        task.step = self._pulse.step = self.step
+        task.step = self._pulse.step = self._pulse.first_step = self.step
         state = {"task": task.state_dict(), "optimizer": self.learner.optimizer.state_dict()}
         trees.encode(state, lambda *_: None)  # fail now, not at the first checkpoint
         self._evaluator = Evaluator(bench, self.learner, config)
@@ -188,8 +188,7 @@ class Training:
         self, pause: int, batches: Iterator[tuple[Piece, Any]], after_step: Callable[[], None]
     ) -> None:
         began, pulse = time.monotonic(), self._pulse
-        if pulse.phase != "starting":  # the first step may compile for minutes
-            pulse.phase = "training"
+        pulse.phase = "warming" if self.step == pulse.first_step else "training"
         for step in range(self.step, pause):
             self._meter.add(self.learner.step(step, batches))
             pulse.step = step + 1
@@ -243,7 +242,7 @@ class Training:
             if self._leads and defines(self._task, "preview"):
                 self._recorder.add_previews(self.step, self._evaluator.previews(decay))
             self.learner.note_evaluation()
-        metrics |= self._pace.flush()
+        metrics |= self._pace.flush() | {"perf/workers": float(self._group.size)}
         if self._leads:
             self._recorder.add(self.step, metrics, headline)
         return metrics

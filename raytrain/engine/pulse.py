@@ -3,17 +3,22 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Phase = Literal["starting", "training", "evaluating", "saving", "idle"]
+Phase = Literal["starting", "warming", "training", "evaluating", "saving", "idle"]
+"""Warming is the first step after a start, which may compile for minutes."""
 Order = Literal["save", "regroup", "stop"]
 """Each begins with a checkpoint."""
 
 
 @dataclass
 class Pulse:
-    """Another thread, or a signal handler, reads the phase and the step and sets the order."""
+    """Another thread, or a signal handler, sets the order and reads the rest."""
 
     phase: Phase = "starting"
     step: int = 0
+    batches: int = 0
+    """Counts those of evaluations, which may be long."""
+    first_step: int | None = None
+    """Where this start went on from, once that is known."""
     order: Order | None = None
 
     def ask_to_stop(self) -> bool:

@@ -68,7 +68,8 @@ class TrialWorker:
         return report or self.attempt(job)
 
     def _run(self, job: Job) -> Report:
-        began, self._group.pulse.phase = time.monotonic(), "starting"
+        began = time.monotonic()
+        self._group.pulse.phase = "starting"
         config, task_settings = with_settings(self._plan.config, job.settings)
         with torch_settings(config, self._group.device):
             if self._holds != (job.trial, job.settings, job.step) or self._training is None:

@@ -19,6 +19,7 @@ from raytrain.runtime.resources import Capacity, place, worker_range
 _ENVIRONMENT = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the only one of Tune's reporters that can be silent
     "RAY_CHDIR_TO_TRIAL_DIR": "0",  # relative paths keep their meaning
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the tower does its work
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",  # a report waits for a poll, by default for 2 s
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
     "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
@@ -27,6 +28,8 @@ _ENVIRONMENT = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # it would end an interrupted sweep as if it had finished
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a trial that fails has no metrics
 }
+# It asks only for what is free. If someone else was quicker, it counts again, and never gives up.
+_ELASTIC = {"RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "10"}
 
 
 def cluster_capacity() -> Capacity:
@@ -38,7 +41,8 @@ def cluster_capacity() -> Capacity:
 def placed(config: Config, sweep: bool) -> Iterator[tuple[Config, Capacity]]:
     """Connect to Ray, and fill in the workers. Afterwards Ray is as it was before."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(environment({k: os.environ.get(k, v) for k, v in _ENVIRONMENT.items()}))
+        wanted = _ENVIRONMENT | (_ELASTIC if isinstance(config.workers, tuple) else {})
+        stack.enter_context(environment({k: os.environ.get(k, v) for k, v in wanted.items()}))
         if threading.current_thread() is threading.main_thread():  # ray.init replaces it
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         ours = not ray.is_initialized()
@@ -71,7 +75,7 @@ def placed(config: Config, sweep: bool) -> Iterator[tuple[Config, Capacity]]:
 
 
 def _needed_modules(config: Config, capacity: Capacity, sweep: bool) -> list[str]:
-    modules = ["ray.train", "raytrain.runtime.worker", *(["ray.tune"] if sweep else [])]
+    modules = ["ray.train", "raytrain.runtime.single_run", *(["ray.tune"] if sweep else [])]
     if not capacity.total("GPU"):  # a process that may have touched CUDA must not be forked
         modules += ["ray.train.torch", "raytrain.engine.trials"]
         modules += ["torch._dynamo"] if worker_range(config)[1] > 1 else []  # DDP loads it

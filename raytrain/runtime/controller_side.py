@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from ray.exceptions import OutOfMemoryError, RayActorError
 from ray.train import BackendConfig, UserCallback
 from ray.train.backend import Backend
 
-from raytrain.errors import RaytrainError
+from raytrain.errors import RaytrainError, Regroup, WorkerError, WorkersLost
+from raytrain.runtime.heartbeat import Line
 
 
 class _SharedGpus(Backend):
@@ -22,15 +24,47 @@ class OwnRendezvous(BackendConfig):
         return _SharedGpus
 
 
-def fatal_error(worker_errors: dict[int, Exception]) -> RaytrainError | None:
-    """The first error that another attempt would only repeat."""
-    errors = (error for _, error in sorted(worker_errors.items()))
-    return next((error for error in errors if isinstance(error, RaytrainError)), None)
+class Referee(UserCallback):
+    """Decides whether Ray starts the workers again. An exception from here ends the run."""
 
+    def __init__(self, line: Line, max_failures: int | None) -> None:
+        """With None, it is for the caller to start another group."""
+        self._line, self._max_failures = line, max_failures
+        self._failures, self._newest = 0, ""
 
-class NoRetryOfBugs(UserCallback):
-    """An exception from here ends the run. Lost workers raise none, and Ray replaces them."""
+    def after_report(self, run_context: Any, metrics: Any, checkpoint: Any) -> None:
+        # A run on spot nodes may lose any number of them, as long as it gets on.
+        if checkpoint and checkpoint.path > self._newest:
+            self._failures, self._newest = 0, checkpoint.path
 
     def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
-        if error := fatal_error(worker_exceptions):
-            raise error
+        errors = dict(sorted(worker_exceptions.items()))
+        own = [error for error in errors.values() if isinstance(error, RaytrainError)]
+        if bug := next((error for error in own if not isinstance(error, Regroup)), None):
+            raise bug
+        deaths = {rank: error for rank, error in errors.items() if _death(error)}
+        cause = f"{own[0]}." if own else _summary(next(iter((deaths or errors).values())))
+        verdict = self._line.ask("ended", list(deaths), cause, bool(own))
+        if verdict.hopeless:
+            raise WorkerError(verdict.reason)
+        if self._max_failures is None:
+            raise own[0] if own else WorkersLost(verdict.reason)
+        self._failures += not own
+        if self._failures > self._max_failures:
+            raise WorkersLost(
+                f"Workers were lost more often than max_failures={self._max_failures} allows. "
+                f"{verdict.reason}"
+            )
+
+
+def _death(error: Exception) -> Exception | None:
+    return getattr(error, "health_check_failure", None)
+
+
+def _summary(error: Exception) -> str:
+    death = _death(error)
+    if isinstance(death, OutOfMemoryError):
+        return "its node ran low on memory. Lower micro_batch_size or loader_workers."
+    if isinstance(death, RayActorError):
+        return "its node was taken away." if death.preempted else "its process died."
+    return str(death or error).strip().partition("\n")[0][:300]

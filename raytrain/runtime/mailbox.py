@@ -44,14 +44,14 @@ class Mailbox:
         self._dispatch()
         return await turn
 
-    async def group_ended(self, group: str, report: Report, lost: bool) -> bool:
+    async def group_ended(self, group: str, report: Report, lost: bool, planned: bool) -> bool:
         """Fail or requeue the group's job. Returns whether it had ever asked for one."""
         self._gone.add(group)
         if turn := self._idle.pop(group, None):
             turn.set_result(None)
         job = self._busy.get(group)
-        if job and lost and self._losses[job.trial] < self._max_failures:
-            self._losses[job.trial] += 1
+        if job and (planned or (lost and self._losses[job.trial] < self._max_failures)):
+            self._losses[job.trial] += lost
             self._queue.insert(0, self._busy.pop(group)._replace(step=None))
             self._dispatch()
         else:

@@ -14,12 +14,14 @@ from typing import Any
 import ray
 
 from raytrain.engine.jobs import Plan, Report
-from raytrain.errors import RaytrainError
+from raytrain.errors import RaytrainError, Regroup, WorkersLost
 from raytrain.runtime import cluster
+from raytrain.runtime.heartbeat import Line
 from raytrain.runtime.mailbox import Mailbox
 from raytrain.runtime.resources import Capacity, groups_that_fit
-from raytrain.runtime.trainer import Launch, WaitingNotice, WorkersLost, end
-from raytrain.runtime.worker import Origin, join_group
+from raytrain.runtime.tower import Supervisor
+from raytrain.runtime.trainer import Launch, WaitingNotice, end
+from raytrain.runtime.worker import Origin, joined_group
 from raytrain.store.folder import Folder
 
 _SECONDS_BETWEEN_LOOKS = 2.0
@@ -44,6 +46,7 @@ class Pool:
         self._false_starts = 0
         self._look_at = 0.0
         self._note, self._notice = note, WaitingNotice(plan.config)
+        self._supervisor = Supervisor(plan.config.hang_seconds, note)
         self.mailbox: Any = (
             ray.remote(Mailbox)
             .options(
@@ -61,6 +64,7 @@ class Pool:
 
     def maintain(self, open_trials: int) -> None:
         """Replace lost groups, add some as the cluster grows, and free those with no trial left."""
+        self._supervisor.poll()
         if open_trials < self._most:
             self._most = open_trials
             self.mailbox.keep_at_most.remote(open_trials)
@@ -77,22 +81,29 @@ class Pool:
                 self._plan.config,
                 self._folder / f"{_GROUPS}/{name}",
                 self._capacity.embedded,
-                retries=0,
+                self._supervisor,
+                restarts=False,
             )
 
     def close(self) -> None:
         launches = list(self._launches.values())
-        with contextlib.suppress(ray.exceptions.RayError):
+        with contextlib.suppress(ray.exceptions.RayError), self._supervisor:
             self.mailbox.close.remote()
-            end(launches)
+            try:
+                while self._supervisor.stop() and not all(one.done.done() for one in launches):
+                    self._supervisor.poll()  # trials that are cut short take a checkpoint
+                    time.sleep(0.1)
+            finally:
+                end(launches)
             ray.kill(self.mailbox)
         self._folder.delete(_GROUPS)
 
     def _bury(self, name: str, error: RaytrainError | None) -> None:
+        self._supervisor.forget(name)
         if error is None:  # it was no longer needed
             return
-        lost = isinstance(error, WorkersLost)
-        if ray.get(self.mailbox.group_ended.remote(name, Report.failure(error), lost)):
+        lost, planned = isinstance(error, WorkersLost), isinstance(error, Regroup)
+        if ray.get(self.mailbox.group_ended.remote(name, Report.failure(error), lost, planned)):
             self._false_starts = 0
             return
         self._false_starts += 1
@@ -100,16 +111,16 @@ class Pool:
             raise error
 
 
-def _serve(name: str, mailbox: Any, plan: Plan, origin: Origin) -> None:
-    group = join_group(origin)
+def _serve(name: str, mailbox: Any, plan: Plan, origin: Origin, line: Line) -> None:
+    with joined_group(origin, line, plan.config) as group:
+        from raytrain.engine.trials import TrialWorker
 
-    from raytrain.engine.trials import TrialWorker
-
-    worker, report = TrialWorker(plan, group), None
-    while job := group.share(
-        ray.get(mailbox.exchange.remote(name, report)) if group.rank == 0 else None
-    ):
-        report = worker.attempt(job)
-        # Other ranks may be stuck in a collective, and a CUDA error outlasts its cause.
-        if report.error and (group.size > 1 or group.device.type != "cpu"):
-            raise report.exception()
+        worker, report = TrialWorker(plan, group), None
+        group.pulse.phase = "idle"
+        while job := group.share(
+            ray.get(mailbox.exchange.remote(name, report)) if group.rank == 0 else None
+        ):
+            report = worker.attempt(job)
+            # Other ranks may be stuck in a collective, and a CUDA error outlasts its cause.
+            if report.error and (group.size > 1 or group.device.type != "cpu"):
+                raise report.exception()

@@ -7,7 +7,8 @@ import contextlib
 import importlib
 import json
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -33,6 +34,10 @@ NAMES = {
     "cleaner": f"{_TRAIN}.callbacks.placement_group_callback:PlacementGroupCleanerCallback",
     "group_callback": f"{_TRAIN}.execution.callback:WorkerGroupCallback",
     "fixed_policy": f"{_TRAIN}.execution.scaling_policy:FixedScalingPolicy",
+    "elastic_policy": f"{_TRAIN}.execution.scaling_policy:ElasticScalingPolicy",
+    "controller_callback": f"{_TRAIN}.execution.callback:ControllerCallback",
+    "free": "ray._private.state:available_resources_per_node",
+    "draining": "ray._private.state:state.get_draining_nodes",
     "forwarded": f"{_TRAIN}.constants:get_env_vars_to_propagate",
 }
 
@@ -99,6 +104,18 @@ def autoscaling_limits() -> dict[str, float] | None:
     return limits() if limits else None
 
 
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node."""
+    free = lookup(NAMES["free"])
+    return free() if free else {node["NodeID"]: node["Resources"] for node in ray.nodes()}
+
+
+def draining_nodes() -> set[str]:
+    """Those with a preemption notice. Ray's public way costs an actor and a barrier."""
+    draining = lookup(NAMES["draining"])
+    return set(draining()) if draining else set()
+
+
 def quiet_reports() -> None:
     """Ray logs every report in full, through a logger that its own log level does not reach."""
     if logger := lookup(NAMES["report_logger"]):
@@ -116,8 +133,11 @@ def drop_pruned_checkpoints(run: Folder) -> None:
         run.write(CHECKPOINT_LIST, json.dumps(listed).encode())
 
 
-def lean_trainer_class(embedded: bool) -> Any:
-    """A `TorchTrainer` that starts fewer actors and can be aborted from another thread."""
+def lean_trainer_class(embedded: bool, ask: Callable[..., Any]) -> Any:
+    """A `TorchTrainer` that starts fewer actors and can be aborted from another thread.
+
+    It takes the cluster's state from `ask`, which calls the group's `Watch`.
+    """
     from ray.train.torch import TorchTrainer
 
     controller = lookup(NAMES["controller"])
@@ -126,8 +146,33 @@ def lean_trainer_class(embedded: bool) -> Any:
     group_callback = lookup(NAMES["group_callback"])
     fixed_policy = lookup(NAMES["fixed_policy"])
     forwarded = lookup(NAMES["forwarded"])
-    if not all([controller, datasets, cleaner, group_callback, fixed_policy, forwarded]):
+    elastic_policy = lookup(NAMES["elastic_policy"])
+    controller_callback = lookup(NAMES["controller_callback"])
+    bases = [group_callback, controller_callback, fixed_policy, elastic_policy]
+    if not all([controller, datasets, cleaner, forwarded, *bases]):
         return TorchTrainer
+
+    class Placement(group_callback, controller_callback):  # type: ignore[misc, valid-type]
+        def on_controller_start_worker_group(self, **_: Any) -> dict[str, str] | None:
+            avoided = ",".join(ask("nodes_to_avoid"))
+            return {"ray.io/node-id": f"!in({avoided})"} if avoided else None
+
+        def before_worker_group_start(self, context: Any) -> None:
+            ask("placed", [])
+
+        def after_worker_group_start(self, group: Any) -> None:
+            ask("placed", [worker.metadata.node_id for worker in group.get_workers()])
+
+    class WatchedElastic(elastic_policy):  # type: ignore[misc, valid-type]
+        """Ray's own count is up to 20 s old and includes what others use."""
+
+        def _get_reserved_resources(self) -> dict[str, dict[str, float]]:
+            one = self.scaling_config.resources_per_worker
+            return dict.fromkeys(map(str, range(ask("room"))), one)
+
+        def make_decision_for_running_worker_group(self, **state: Any) -> Any:
+            self._latest_monitor_time = math.inf  # it would resize without a checkpoint
+            return super().make_decision_for_running_worker_group(**state)
 
     class NoDatasets(group_callback):  # type: ignore[misc, valid-type]
         def before_init_train_context(self, workers: list[Any]) -> dict[str, list[None]]:
@@ -157,11 +202,14 @@ def lean_trainer_class(embedded: bool) -> Any:
             # The cleaner frees a dead controller's placement group. Ours dies only with the
             # driver, and Ray then frees the job's groups itself.
             stock = super()._create_default_callbacks()
-            return [NoDatasets(), *(c for c in stock if not isinstance(c, datasets | cleaner))]
+            own = [NoDatasets()] if embedded else [NoDatasets(), Placement()]
+            return [*own, *(c for c in stock if not isinstance(c, datasets | cleaner))]
 
         def _initialize_and_run_controller(self, **arguments: Any) -> Any:
             if embedded and type(arguments["scaling_policy"]) is fixed_policy:
                 arguments["scaling_policy"] = NoCoordinator(self.scaling_config)
+            elif type(arguments["scaling_policy"]) is elastic_policy:
+                arguments["scaling_policy"] = WatchedElastic(self.scaling_config)
             actor = ray.remote(
                 num_cpus=0,
                 label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},

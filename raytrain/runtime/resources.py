@@ -22,13 +22,13 @@ class Capacity:
 
     def workers_that_fit(self, needs: dict[str, float]) -> int:
         """Now, or once the cluster has grown."""
-        now = sum(_fit(node, needs) for node in self.nodes)
+        now = sum(fitting_on(node, needs) for node in self.nodes)
         # The limits list only what the node types declare, which may leave accelerator types out.
         grown = {name: amount for name, amount in needs.items() if name in ("CPU", "GPU")}
-        return max(now, _fit(self.limits, grown)) if self.limits else now
+        return max(now, fitting_on(self.limits, grown)) if self.limits else now
 
 
-def _fit(node: dict[str, float], needs: dict[str, float]) -> int:
+def fitting_on(node: dict[str, float], needs: dict[str, float]) -> int:
     def count(name: str, amount: float) -> int:
         if name == "GPU":  # a fraction cannot straddle two devices
             return int(node.get(name, 0)) * math.floor(1 / amount + 1e-9)
@@ -61,7 +61,7 @@ def place(config: Config, capacity: Capacity, sweep: bool) -> Config:
         config = config.replace(cpus_per_worker=_usual_cpus(config, capacity, sweep))
     needs = worker_needs(config)
     if config.workers is None:
-        up = sum(_fit(node, needs) for node in capacity.nodes)
+        up = sum(fitting_on(node, needs) for node in capacity.nodes)
         every_gpu = gpus == 1 and not sweep and not config.graphed
         config = config.replace(workers=max(1, up) if every_gpu else 1)
 
@@ -76,7 +76,12 @@ def place(config: Config, capacity: Capacity, sweep: bool) -> Config:
             f"{capacity.total('GPU'):g} GPUs: room for {room} with {each} each. {fix}, or "
             f"{'use a cluster' if capacity.embedded else 'add nodes'}."
         )
-    return config
+    least, most = worker_range(config)
+    # A sweep follows the cluster with the number of its groups, and a machine does not change.
+    most = least if sweep else min(most, room) if capacity.embedded else most
+    micro_batches = math.ceil(config.batch_size / (config.micro_batch_size or 1))
+    most = max(least, min(most, micro_batches))
+    return config.replace(workers=most if capacity.embedded or least == most else (least, most))
 
 
 def _usual_cpus(config: Config, capacity: Capacity, sweep: bool) -> float:

@@ -9,18 +9,17 @@ from concurrent.futures import Future, wait
 import ray.train
 
 from raytrain.config import Config
-from raytrain.errors import RaytrainError, WorkerError
+from raytrain.errors import RaytrainError, WorkersLost
 from raytrain.runtime import private
-from raytrain.runtime.controller_side import NoRetryOfBugs, OwnRendezvous
+from raytrain.runtime.controller_side import OwnRendezvous, Referee
+from raytrain.runtime.heartbeat import Line
 from raytrain.runtime.resources import worker_needs, worker_range
+from raytrain.runtime.tower import Supervisor
+from raytrain.runtime.watch import Wants
 from raytrain.store.folder import Folder
 
 _SECONDS_TO_ABORT = 5.0
 _running: set["Launch"] = set()
-
-
-class WorkersLost(WorkerError):
-    """Workers died or could not reach each other. Another attempt may well succeed."""
 
 
 class Launch:
@@ -30,17 +29,25 @@ class Launch:
     """
 
     def __init__(
-        self, work: Callable[[], None], config: Config, folder: Folder, embedded: bool, retries: int
+        self,
+        work: Callable[[Line], None],
+        config: Config,
+        folder: Folder,
+        embedded: bool,
+        supervisor: Supervisor,
+        restarts: bool,
     ) -> None:
+        """Without `restarts`, the group's first loss ends it."""
         # Ray refuses to start on a list that names a pruned checkpoint, and it never picks ours.
         folder.delete(private.CHECKPOINT_LIST)
         parent, _, name = folder.path.rpartition("/")
-        needs = worker_needs(config)
-        self._trainer = private.lean_trainer_class(embedded)(
-            work,
+        needs, (least, most) = worker_needs(config), worker_range(config)
+        line = supervisor.watch(name, Wants(needs, least, most, not embedded, restarts))
+        self._trainer = private.lean_trainer_class(embedded, line.ask)(
+            lambda: work(line),
             torch_config=OwnRendezvous(),
             scaling_config=ray.train.ScalingConfig(
-                num_workers=config.workers or 1,
+                num_workers=least if least == most else (least, most),
                 use_gpu="GPU" in needs,
                 resources_per_worker=needs,
             ),
@@ -48,8 +55,8 @@ class Launch:
                 name=name,
                 storage_path=parent or "/",
                 storage_filesystem=folder.fs,
-                failure_config=ray.train.FailureConfig(max_failures=retries),
-                callbacks=[NoRetryOfBugs()],
+                failure_config=ray.train.FailureConfig(max_failures=-1),  # the referee counts
+                callbacks=[Referee(line, config.max_failures if restarts else None)],
                 logging_config=ray.train.LoggingConfig(log_level="CRITICAL"),
             ),
         )
@@ -115,6 +122,4 @@ def _explain(error: BaseException) -> RaytrainError:
     cause = getattr(error, "controller_failure", error)
     if isinstance(cause, RaytrainError):
         return cause
-    if isinstance(error, ray.train.WorkerGroupError):
-        return WorkersLost(f"Workers were lost more often than max_failures allows. {error}")
     return WorkersLost(f"Ray could not run the workers: {error}")

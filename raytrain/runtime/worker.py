@@ -6,14 +6,18 @@ import os
 import socket
 import sys
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import ray
 
+from raytrain.config import Config
+from raytrain.engine.pulse import Pulse
 from raytrain.errors import InputError
 from raytrain.recipe import in_job_folder
+from raytrain.runtime.heartbeat import Line, beating
 from raytrain.store.folder import Folder
 
 if TYPE_CHECKING:
@@ -47,7 +51,16 @@ class Origin:
             )
 
 
-def join_group(origin: Origin) -> "Group":
+@contextlib.contextmanager
+def joined_group(origin: Origin, line: Line, config: Config) -> Iterator["Group"]:
+    from ray.train import get_context
+
+    context = get_context()
+    with beating(line, context.get_world_rank(), context.get_world_size()) as pulse:
+        yield _join(origin, config, pulse)
+
+
+def _join(origin: Origin, config: Config, pulse: Pulse) -> "Group":
     """Load torch and meet the other ranks."""
     # The collector would walk torch's million objects while they load, and in every later pass.
     gc.disable()
@@ -83,9 +96,12 @@ def join_group(origin: Origin) -> "Group":
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=_meeting_place(rank, size), rank=rank, world_size=size)
+    # Only a backstop: the tower ends a hung group much sooner, and can name the worker.
+    timeout = timedelta(seconds=2 * max(3600, config.hang_seconds or 0))
+    store = _meeting_place(rank, size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT) if size > 1 else None
-    return Group(device, rank, size, context.get_local_rank(), control)
+    return Group(device, rank, size, context.get_local_rank(), control, pulse)
 
 
 def _meeting_place(rank: int, size: int) -> "Store":

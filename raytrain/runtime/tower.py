@@ -1,0 +1,87 @@
+"""The actor that hears every worker's heartbeat, and the driver's hold on it."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from raytrain.engine.pulse import Order
+from raytrain.runtime.hangs import Beat, Patience
+from raytrain.runtime.heartbeat import Line
+from raytrain.runtime.watch import Wants, Watch
+
+_SECONDS_BETWEEN_LOOKS = 0.5
+
+
+class Tower:
+    def __init__(self, hang_seconds: float | None) -> None:
+        self._patience = Patience(hang_seconds)
+        self._watches: dict[str, Watch] = {}
+        self._notes: list[str] = []
+
+    def watch(self, group: str, wants: Wants) -> None:
+        self._watches[group] = Watch(wants, self._patience, self._notes.append)
+
+    def forget(self, group: str) -> None:
+        del self._watches[group]
+
+    def beat(self, group: str, beat: Beat, actor: Any) -> Order | None:
+        return self._watches[group].hear(beat, actor) if group in self._watches else None
+
+    def ask(self, group: str, method: str, *arguments: Any) -> Any:
+        return getattr(self._watches[group], method)(*arguments)
+
+    def stop(self) -> bool:
+        return any([watch.stop() for watch in self._watches.values()])  # noqa: C419
+
+    def look(self) -> list[str]:
+        """Returns what has happened since the last look."""
+        for watch in self._watches.values():
+            watch.look()
+        notes = list(self._notes)
+        self._notes.clear()
+        return notes
+
+
+class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
+    def __init__(self, hang_seconds: float | None, note: Callable[[str], None]) -> None:
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        self._tower: Any = (
+            ray.remote(Tower).options(num_cpus=0, label_selector=here).remote(hang_seconds)
+        )
+        self._note = note
+        self._look, self._looked_at = self._tower.look.remote(), time.monotonic()
+
+    def __exit__(self, *exception: Any) -> None:
+        with contextlib.suppress(ray.exceptions.RayError):
+            for notes in ray.get([self._look, self._tower.look.remote()], timeout=5):
+                self._pass_on(notes)
+        ray.kill(self._tower)
+
+    def watch(self, group: str, wants: Wants) -> Line:
+        self._tower.watch.remote(group, wants)
+        return Line(self._tower, group)
+
+    def forget(self, group: str) -> None:
+        self._tower.forget.remote(group)
+
+    def poll(self) -> None:
+        """Call it often. It never waits."""
+        due = time.monotonic() - self._looked_at > _SECONDS_BETWEEN_LOOKS
+        if due and ray.wait([self._look], timeout=0)[0]:
+            notes, self._look = ray.get(self._look), self._tower.look.remote()
+            self._looked_at = time.monotonic()
+            self._pass_on(notes)
+
+    def stop(self) -> bool:
+        """Tell all workers to save and end. Returns whether any has work to save."""
+        try:
+            return ray.get(self._tower.stop.remote(), timeout=2)
+        except ray.exceptions.RayError:
+            return False
+
+    def _pass_on(self, notes: list[str]) -> None:
+        for note in notes:
+            self._note(note)
