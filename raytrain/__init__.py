@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     from raytrain.api import fit, tune
     from raytrain.config import Config
     from raytrain.results import Run, Sweep, load
+    from raytrain.tables.parquet import ParquetDataset
 
 __all__ = [
     "Config",
     "DivergedError",
     "InputError",
+    "ParquetDataset",
     "RaytrainError",
     "Run",
     "StorageError",
@@ -37,6 +39,7 @@ _LAZY = {
     "fit": "api",
     "tune": "api",
     "Config": "config",
+    "ParquetDataset": "tables.parquet",
     "Run": "results",
     "Sweep": "results",
     "load": "results",

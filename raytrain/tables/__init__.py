@@ -1,0 +1,1 @@
+"""Examples that are stored as Arrow tables. Nothing here needs torch."""
