@@ -52,6 +52,7 @@ class Task:
     def dataset(self, split: str) -> Any:
         """The examples of "train" or "val": anything with `__len__` and `__getitem__`.
 
+        A torch `IterableDataset` or a Ray Data dataset works too, with fewer promises.
         For "val" it may also be a dict of named sets, or None.
         """
         raise NotImplementedError

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from raytrain.config import Config
@@ -15,14 +14,17 @@ from raytrain.engine.model import eval_mode
 from raytrain.engine.nested import map_tensors
 from raytrain.engine.seeds import derive, seed_all
 from raytrain.engine.step import Learner
-from raytrain.engine.stream import Piece, cut, largest_micro_batch
+from raytrain.engine.stream import Piece, largest_micro_batch
 from raytrain.engine.task_state import state_kept
+from raytrain.engine.transfer import to_device
+from raytrain.engine.validation_cache import ValidationCache
 from raytrain.engine.workbench import Workbench
 from raytrain.errors import InputError, did_you_mean
 from raytrain.task import defines
 
 Scores = dict[float | None, dict[str, float]]
 """Metrics by decay, with None for the live weights."""
+Batches = Iterator[tuple[Piece, Any]]
 
 
 def best_of(scores: Scores, config: Config) -> tuple[float | None, float] | None:
@@ -55,11 +57,13 @@ class Evaluator:
         self._processes = bench.loader_processes(config)
         self._batch_size = largest_micro_batch(config, bench.group.size)
         self._has_figures = defines(bench.task, "evaluate") or defines(bench.task, "metrics")
+        self._cache = ValidationCache()
 
     def run(self) -> Scores:
         """The same on every rank."""
         if not self._bench.validation:
             return {}
+        self._cache.drop_stale()
         decays = [None, *self._config.decays]
         with eval_mode(self._learner.model):
             scores = {decay: self._measure(decay, self._losses) for decay in decays}
@@ -78,12 +82,12 @@ class Evaluator:
         """Fail at the start, not at the first evaluation, if the deciding metric never comes."""
         # One batch a worker usually settles it. But a key may come from some batches only, and
         # figures may need a whole set.
-        attempts = [(self._losses, self._batch_size * self._group.size), (self._losses, None)]
-        attempts += [(self._figures, None)] if self._has_figures else []
+        attempts = [(self._losses, True), (self._losses, False)]
+        attempts += [(self._figures, False)] if self._has_figures else []
         known: dict[str, float] = {}
         with eval_mode(self._learner.model):
-            for measure, most in attempts:
-                known |= self._measure(None, measure, most)
+            for measure, glance in attempts:
+                known |= self._measure(None, measure, glance)
                 if self._config.metric in known:
                     return
         raise unknown_metric(self._config, known)
@@ -91,9 +95,9 @@ class Evaluator:
     def previews(self, decay: float | None) -> dict[str, Any]:
         """The task's pictures and text for the first validation batch."""
         source = (self._bench.validation or [self._bench.train])[0]
-        piece = Piece(self._task.step, 0, np.arange(min(self._batch_size, len(source))))
         with eval_mode(self._learner.model), self._weights(decay):
-            ((_, batch),) = self._batches(source, [piece], "preview")
+            first = source.first_batch(self._batch_size, self._config.seed)
+            ((_, batch),) = self._seeded(source, iter([first]), "preview")
             shown = self._task.preview(self._learner.model, batch)
             if not isinstance(shown, Mapping):
                 raise InputError("preview() must return a dict of named strings and images.")
@@ -102,11 +106,11 @@ class Evaluator:
     def _measure(
         self,
         decay: float | None,
-        measure: Callable[[Source, list[Piece]], dict[str, float]],
-        most: int | None = None,
+        measure: Callable[[Source, Batches], dict[str, float]],
+        glance: bool = False,
     ) -> dict[str, float]:
         with self._weights(decay):
-            sets = {s.name: measure(s, self._pieces(s, most)) for s in self._bench.validation}
+            sets = {s.name: measure(s, self._load(s, glance)) for s in self._bench.validation}
         metrics = {f"{name}/{key}": value for name, of in sets.items() for key, value in of.items()}
         for key in next(iter(sets.values())):  # val/<key> is the plain mean over named sets
             if all(key in of_set for of_set in sets.values()):
@@ -122,34 +126,32 @@ class Evaluator:
             yield
         learner.buffers.restore()
 
-    def _pieces(self, source: Source, most: int | None) -> list[Piece]:
-        """This rank's batches: a contiguous run, so that rank order is the dataset's order."""
-        parts = cut(np.arange(min(len(source), most or len(source))), self._batch_size, 1)
-        rank, size = self._group.rank, self._group.size
-        first, last = (math.ceil(len(parts) * r / size) for r in (rank, rank + 1))
-        return [Piece(self._task.step, number, parts[number]) for number in range(first, last)]
+    def _load(self, source: Source, glance: bool) -> Batches:
+        """This rank's batches, or at a glance only the first."""
+        pieces, seed = source.share(self._batch_size, self._group), self._config.seed
+        if glance:
+            return source.batches(pieces[:1], seed)
+        processes = max(0, min(self._processes, len(pieces) - 1))
+        return self._cache.batches(source, source.batches(pieces, seed, processes), pieces)
 
-    def _batches(
-        self, source: Source, pieces: list[Piece], use: str
-    ) -> Iterator[tuple[Piece, Any]]:
-        seed, device = self._config.seed, self._group.device
-        processes = min(self._processes, len(pieces) - 1) if pieces else 0
-        for piece, batch in source.batches(pieces, seed, device, processes):
-            seed_all(derive(seed, use, source.name, piece.number), device)
-            yield piece, batch
+    def _seeded(self, source: Source, loaded: Batches, use: str) -> Batches:
+        device = self._group.device
+        for piece, batch in loaded:
+            seed_all(derive(self._config.seed, use, source.name, piece.number), device)
+            yield piece, to_device(batch, device)
 
-    def _losses(self, source: Source, pieces: list[Piece]) -> dict[str, float]:
+    def _losses(self, source: Source, loaded: Batches) -> dict[str, float]:
         terms = [
             read_terms(self._task.loss(self._learner.model, batch), len(piece.indices))
-            for piece, batch in self._batches(source, pieces, "loss")
+            for piece, batch in self._seeded(source, loaded, "loss")
         ]
         means = WeightedMeans()
         means.add(self._group.concatenate(to_host(terms)))
         return means.means()
 
-    def _figures(self, source: Source, pieces: list[Piece]) -> dict[str, float]:
+    def _figures(self, source: Source, loaded: Batches) -> dict[str, float]:
         task, model, group = self._task, self._learner.model, self._group
-        batches = self._batches(source, pieces, "predict")
+        batches = self._seeded(source, loaded, "predict")
         seed_all(derive(self._config.seed, "figures", source.name), group.device)
         if defines(task, "evaluate"):
             figures = task.evaluate(model, (batch for _, batch in batches))

@@ -106,8 +106,7 @@ class _Probe:
     def __init__(self, bench: Workbench, model: nn.Module, autocast: Autocast) -> None:
         self._bench, self._model, self._autocast = bench, model, autocast
         # Fetched once, so that an example has the same augmentation in every split.
-        first = np.random.default_rng(0).permutation(next(bench.stream.batches(0, 256)))[:_EXAMPLES]
-        self._examples = [bench.train.dataset[index] for index in first.tolist()]
+        self._examples = bench.training_sample(_EXAMPLES)
         self._parameters = [p for p in model.parameters() if p.requires_grad]
         self._scale = 0.0
 

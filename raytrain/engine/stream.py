@@ -9,6 +9,7 @@ import numpy as np
 
 from raytrain.config import Config
 from raytrain.engine.seeds import derive, seed_all
+from raytrain.engine.shuffle import shuffled
 from raytrain.errors import InputError
 from raytrain.task import Task, defines
 
@@ -36,6 +37,16 @@ def largest_micro_batch(config: Config, workers: int) -> int:
     return min(config.batch_size, config.micro_batch_size or math.ceil(config.batch_size / workers))
 
 
+def in_batches(step: int, examples: int, batch_size: int, rank: int, workers: int) -> list[Piece]:
+    """One rank's batches of a whole set: contiguous, so that rank order is the set's order."""
+    count = math.ceil(examples / batch_size)
+    first, last = (math.ceil(count * r / workers) for r in (rank, rank + 1))
+    return [
+        Piece(step, n, np.arange(n * batch_size, min(examples, (n + 1) * batch_size)))
+        for n in range(first, last)
+    ]
+
+
 class Stream:
     """One epoch's order after another. Step s takes positions s·B to (s+1)·B."""
 
@@ -55,11 +66,15 @@ class Stream:
     def batches(self, start: int, batch_size: int) -> Iterator[np.ndarray]:
         """The indices of each step from `start` on, without end."""
         epoch, begins = self._seek(start * batch_size, batch_size)
-        waiting = self._order(epoch, begins // batch_size)[start * batch_size - begins :]
+        chunks = self._chunks(epoch, begins // batch_size, start * batch_size - begins)
+        waiting = np.empty(0, np.int64)
         for step in itertools.count(start):
             while len(waiting) < batch_size:
-                epoch += 1
-                waiting = np.concatenate([waiting, self._order(epoch, step)])
+                if (chunk := next(chunks, None)) is not None:
+                    waiting = np.concatenate([waiting, chunk])
+                else:
+                    epoch += 1
+                    chunks = self._chunks(epoch, step, 0)
             yield waiting[:batch_size]
             waiting = waiting[batch_size:]
 
@@ -89,11 +104,14 @@ class Stream:
     def _epoch_length(self, epoch: int, step: int) -> int:
         return len(self._order(epoch, step) if self._own_order else self._dataset)
 
+    def _chunks(self, epoch: int, step: int, start: int) -> Iterator[np.ndarray]:
+        if self._own_order:
+            return iter([self._order(epoch, step)[start:]])
+        return shuffled(self._dataset, derive(self._seed, "order", epoch), start)
+
     def _order(self, epoch: int, step: int) -> np.ndarray:
         """`step` is the one in which the epoch begins, and is what the task sees as `self.step`."""
         seed = derive(self._seed, "order", epoch)
-        if not self._own_order:
-            return self._task.order(self._dataset, epoch, np.random.default_rng(seed))
         seed_all(seed)  # it may well draw from torch's generator instead of `rng`
         now, self._task.step = self._task.step, step
         given = self._task.order(self._dataset, epoch, np.random.default_rng(seed))

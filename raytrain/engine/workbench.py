@@ -6,14 +6,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
+from torch.utils.data import IterableDataset
 
 from raytrain.config import Config
 from raytrain.engine.group import Group
-from raytrain.engine.loading import Source
+from raytrain.engine.iterables import Streamed
+from raytrain.engine.loading import Indexed
+from raytrain.engine.ray_data import RayData, is_ray_data
 from raytrain.engine.schedule import resolve
 from raytrain.engine.seeds import seed_all
 from raytrain.engine.stream import Piece, Stream
 from raytrain.engine.task_state import TaskSnapshot
+from raytrain.engine.transfer import to_device
 from raytrain.errors import InputError
 from raytrain.task import Task, changes_in_training, check_attributes
 
@@ -33,14 +37,22 @@ class Workbench:
         if group.local_rank == 0:
             group.barrier()
 
-        self.train = Source(task, self._dataset("train", config), "train")
+        self.train = self._source(self._dataset("train", config), "train", config)
         self.validation = [
-            Source(task, dataset, name)
+            self._source(dataset, name, config)
             for name, dataset in _named_sets(self._dataset("val", config)).items()
         ]
         check_attributes(task)
-        self.stream = Stream(task, self.train.dataset, config.seed, self._example_lengths())
-        self.lengths = {source.name: len(source) for source in (self.train, *self.validation)}
+        sources = (self.train, *self.validation)
+        self.notes = [note for source in sources for note in source.notes]
+        """What the run's log should say at each start."""
+        self.stream = (
+            Stream(task, self.train.dataset, config.seed, self._example_lengths())
+            if isinstance(self.train, Indexed)
+            else self.train
+        )
+        self._indexed = [source for source in sources if isinstance(source, Indexed)]
+        self.lengths = {source.name: len(source) for source in self._indexed}
         if len(set(map(repr, lengths := group.gather(self.lengths)))) > 1:
             raise InputError(
                 f"The workers see datasets of different lengths: {lengths}. Every worker must "
@@ -50,9 +62,19 @@ class Workbench:
 
     def training_batches(self, config: Config, start: int) -> Iterator[tuple[Piece, Any]]:
         """This rank's micro-batches, on the device, from step `start` to the end of the run."""
-        pieces = self.stream.pieces(config, start, self.group.rank, self.group.size)
-        processes = self.loader_processes(config)
-        return self.train.batches(pieces, config.seed, self.group.device, processes)
+        if isinstance(self.stream, Stream):
+            pieces = self.stream.pieces(config, start, self.group.rank, self.group.size)
+            loaded = self.train.batches(pieces, config.seed, self.loader_processes(config))
+        else:
+            loaded = self.stream.training(config, start)
+        return ((piece, to_device(batch, self.group.device)) for piece, batch in loaded)
+
+    def training_sample(self, count: int) -> list[Any]:
+        """A few examples from the start of training. It needs no other rank."""
+        if not isinstance(self.stream, Stream):
+            return self.stream.sample(count)
+        first = np.random.default_rng(0).permutation(next(self.stream.batches(0, 256)))[:count]
+        return [self.train.dataset[index] for index in first.tolist()]
 
     def loader_processes(self, config: Config) -> int:
         if config.loader_workers is not None:
@@ -60,7 +82,7 @@ class Workbench:
         if (
             self.group.device.type == "cpu"  # the cores are busy with the model
             or changes_in_training(self.task)
-            or not all(source.can_fork for source in (self.train, *self.validation))
+            or not all(source.can_fork for source in self._indexed)
         ):
             return 0
         return min(8, max(0, int(config.cpus_per_worker or os.cpu_count() or 1) - 1))
@@ -89,14 +111,21 @@ class Workbench:
         seed_all(config.seed, self.group.device)
         return self.task.dataset(split)
 
+    def _source(self, dataset: Any, name: str, config: Config) -> Indexed | Streamed:
+        if is_ray_data(dataset):
+            return RayData(self.task, dataset, name, self.group, config.seed)
+        if isinstance(dataset, IterableDataset):
+            return Streamed(self.task, dataset, name, self.group, config.seed)
+        return Indexed(self.task, dataset, name)
+
     def _example_lengths(self) -> np.ndarray | None:
         given = self.task.lengths(self.train.dataset)
         if given is None:
             return None
         lengths = np.asarray(given, dtype=np.float64)
-        if lengths.shape != (len(self.train),):
+        if lengths.shape != (size := len(self.train.dataset),):
             raise InputError(
-                f"lengths() must give one number for each of the {len(self.train)} examples, "
+                f"lengths() must give one number for each of the {size} examples, "
                 f"not an array of shape {lengths.shape}."
             )
         return lengths
