@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from raytrain.config import Config
-from raytrain.engine.loading import Source
+from raytrain.engine.loading import BaseSource
 from raytrain.engine.losses import WeightedMeans, read_terms, to_host
 from raytrain.engine.model import eval_mode
 from raytrain.engine.nested import map_tensors
@@ -106,7 +106,7 @@ class Evaluator:
     def _measure(
         self,
         decay: float | None,
-        measure: Callable[[Source, Batches], dict[str, float]],
+        measure: Callable[[BaseSource, Batches], dict[str, float]],
         glance: bool = False,
     ) -> dict[str, float]:
         with self._weights(decay):
@@ -126,7 +126,7 @@ class Evaluator:
             yield
         learner.buffers.restore()
 
-    def _load(self, source: Source, glance: bool) -> Batches:
+    def _load(self, source: BaseSource, glance: bool) -> Batches:
         """This rank's batches, or at a glance only the first."""
         pieces, seed = source.share(self._batch_size, self._group), self._config.seed
         if glance:
@@ -134,13 +134,13 @@ class Evaluator:
         processes = max(0, min(self._processes, len(pieces) - 1))
         return self._cache.batches(source, source.batches(pieces, seed, processes), pieces)
 
-    def _seeded(self, source: Source, loaded: Batches, use: str) -> Batches:
+    def _seeded(self, source: BaseSource, loaded: Batches, use: str) -> Batches:
         device = self._group.device
         for piece, batch in loaded:
             seed_all(derive(self._config.seed, use, source.name, piece.number), device)
             yield piece, to_device(batch, device)
 
-    def _losses(self, source: Source, loaded: Batches) -> dict[str, float]:
+    def _losses(self, source: BaseSource, loaded: Batches) -> dict[str, float]:
         terms = [
             read_terms(self._task.loss(self._learner.model, batch), len(piece.indices))
             for piece, batch in self._seeded(source, loaded, "loss")
@@ -149,7 +149,7 @@ class Evaluator:
         means.add(self._group.concatenate(to_host(terms)))
         return means.means()
 
-    def _figures(self, source: Source, loaded: Batches) -> dict[str, float]:
+    def _figures(self, source: BaseSource, loaded: Batches) -> dict[str, float]:
         task, model, group = self._task, self._learner.model, self._group
         batches = self._seeded(source, loaded, "predict")
         seed_all(derive(self._config.seed, "figures", source.name), group.device)

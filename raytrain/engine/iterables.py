@@ -13,7 +13,7 @@ from raytrain.config import Config
 from raytrain.engine import seeds
 from raytrain.engine.frozen import Frozen
 from raytrain.engine.group import Group
-from raytrain.engine.loading import Source
+from raytrain.engine.loading import BaseSource
 from raytrain.engine.nested import map_tensors
 from raytrain.engine.stream import Piece, cut, in_batches
 from raytrain.errors import InputError
@@ -22,7 +22,7 @@ from raytrain.task import Task, defines
 _CHUNK = 64  # examples that are read under one seed
 
 
-class Streamed(Source):
+class Streamed(BaseSource):
     """A torch `IterableDataset`.
 
     Some give each worker a share of their own, and say so nowhere. The workers find out by

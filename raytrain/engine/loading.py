@@ -26,7 +26,7 @@ from raytrain.task import Task, changes_in_training, defines
 _MOST_BYTES_TO_STACK = 2**28
 
 
-class Source(abc.ABC):
+class BaseSource(abc.ABC):
     """One of a task's datasets. Its batches are not yet on the device."""
 
     in_memory = False
@@ -78,14 +78,16 @@ class Source(abc.ABC):
     def _stacked(self, name: str, column: Column) -> Any:
         if isinstance(column, np.ndarray):
             return torch.from_numpy(column)
+        reason = "it has nulls"
         try:
-            return default_collate(column)
+            if not any(value is None for value in column):
+                return default_collate(column)
         except (TypeError, RuntimeError, ValueError) as error:
-            reason = "it has nulls" if any(value is None for value in column) else error
-            raise InputError(
-                f"Column {name!r} of {self._call} cannot be made a batch: {reason}. Leave it out, "
-                "or fill, pad or convert its values in a transform or in collate()."
-            ) from None
+            reason = str(error)
+        raise InputError(
+            f"Column {name!r} of {self._call} cannot be made a batch: {reason}. Leave it out, "
+            "or fill, pad or convert its values in a transform or in collate()."
+        )
 
     @contextlib.contextmanager
     def _watching_step(self) -> Iterator[None]:
@@ -100,7 +102,7 @@ class Source(abc.ABC):
             yield
 
 
-class Indexed(Source):
+class Source(BaseSource):
     """Data that is already in memory, or in Parquet files, is indexed a whole batch at a time."""
 
     def __init__(self, task: Task, dataset: Any, name: str) -> None:
@@ -207,7 +209,7 @@ class Indexed(Source):
 
 
 class _ByPiece(torch.utils.data.Dataset[Any]):
-    def __init__(self, source: Indexed, task: Task, seed: int) -> None:
+    def __init__(self, source: Source, task: Task, seed: int) -> None:
         self._source, self._task, self._seed = source, task, seed
 
     def __getitem__(self, order: tuple[Piece, Any]) -> tuple[Piece, Any, bool]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from raytrain.engine.frozen import Frozen
-from raytrain.engine.loading import Source
+from raytrain.engine.loading import BaseSource
 from raytrain.engine.stream import Piece
 
 
@@ -18,11 +18,11 @@ class ValidationCache:
     """Each use gets its own copy, so a loss may change its batch in place."""
 
     def __init__(self) -> None:
-        self._kept: dict[Source, list[Frozen]] = {}
-        self._unfit: set[Source] = set()
+        self._kept: dict[BaseSource, list[Frozen]] = {}
+        self._unfit: set[BaseSource] = set()
 
     def batches(
-        self, source: Source, loaded: Iterator[tuple[Piece, Any]], pieces: list[Piece]
+        self, source: BaseSource, loaded: Iterator[tuple[Piece, Any]], pieces: list[Piece]
     ) -> Iterator[tuple[Piece, Any]]:
         """What `loaded` would give for `pieces`, which are always the same for one source."""
         if source in self._kept:

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 from raytrain.config import Config
 from raytrain.engine.group import Group
 from raytrain.engine.iterables import Streamed
-from raytrain.engine.loading import Indexed
+from raytrain.engine.loading import Source
 from raytrain.engine.ray_data import RayData, is_ray_data
 from raytrain.engine.schedule import resolve
 from raytrain.engine.seeds import seed_all
@@ -48,10 +48,10 @@ class Workbench:
         """What the run's log should say at each start."""
         self.stream = (
             Stream(task, self.train.dataset, config.seed, self._example_lengths())
-            if isinstance(self.train, Indexed)
+            if isinstance(self.train, Source)
             else self.train
         )
-        self._indexed = [source for source in sources if isinstance(source, Indexed)]
+        self._indexed = [source for source in sources if isinstance(source, Source)]
         self.lengths = {source.name: len(source) for source in self._indexed}
         if len(set(map(repr, lengths := group.gather(self.lengths)))) > 1:
             raise InputError(
@@ -111,12 +111,12 @@ class Workbench:
         seed_all(config.seed, self.group.device)
         return self.task.dataset(split)
 
-    def _source(self, dataset: Any, name: str, config: Config) -> Indexed | Streamed:
+    def _source(self, dataset: Any, name: str, config: Config) -> Source | Streamed:
         if is_ray_data(dataset):
             return RayData(self.task, dataset, name, self.group, config.seed)
         if isinstance(dataset, IterableDataset):
             return Streamed(self.task, dataset, name, self.group, config.seed)
-        return Indexed(self.task, dataset, name)
+        return Source(self.task, dataset, name)
 
     def _example_lengths(self) -> np.ndarray | None:
         given = self.task.lengths(self.train.dataset)
