@@ -98,7 +98,10 @@ class Cluster:
         )
 
     def add(self) -> int:
-        return self._start({}, f"--address=127.0.0.1:{self.port}", f"--num-cpus={self.cpus}")
+        # In a shared folder, each node would replace the others' copy of a job's files.
+        folder = tempfile.mkdtemp(prefix="", dir=self.scratch)
+        options = f"--address=127.0.0.1:{self.port}", f"--num-cpus={self.cpus}"
+        return self._start({}, *options, f"--temp-dir={folder}")
 
     def _start(self, environment: dict[str, str], *options: str) -> int:
         number = next(self.numbers)

@@ -54,7 +54,9 @@ class Nodes(contextlib.AbstractContextManager):
 
     def add(self):
         """A node with one CPU."""
-        self.workers.append(self._start(num_cpus=1, wait=False))
+        # In a shared folder, each node would replace the others' copy of a job's files.
+        folder = tempfile.mkdtemp(prefix="", dir=self._scratch)
+        self.workers.append(self._start(num_cpus=1, wait=False, temp_dir=folder))
         return self.workers[-1]
 
     def resize(self, count):

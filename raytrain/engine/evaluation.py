@@ -137,6 +137,7 @@ class Evaluator:
     def _seeded(self, source: BaseSource, loaded: Batches, use: str) -> Batches:
         device = self._group.device
         for piece, batch in loaded:
+            self._group.pulse.batches += 1
             seed_all(derive(self._config.seed, use, source.name, piece.number), device)
             yield piece, to_device(batch, device)
 

@@ -11,8 +11,8 @@ from torch import nn
 
 from raytrain.config import Config
 from raytrain.engine.blame import is_out_of_memory, users_trace
-from raytrain.engine.freezing import layout, model_marks, nothing_frozen, refusal, task_marks
 from raytrain.engine.group import Group
+from raytrain.engine.host_effects import layout, model_marks, nothing_frozen, refusal, task_marks
 from raytrain.engine.losses import Scalar, Terms, to_floats
 from raytrain.engine.model import Autocast
 from raytrain.engine.nested import map_tensors, tensors_in

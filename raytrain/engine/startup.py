@@ -77,6 +77,8 @@ def announce(
         f"{config.batch_size} examples, {workers} x {bench.group.device.type}, "
         f"{config.precision}{paths[config.compile]}"
     )
+    for note in bench.notes:
+        warn(note)
     parts = cut(np.arange(config.batch_size), config.micro_batch_size, workers)
     busiest = sum(map(len, parts[::workers]))
     if (idle := 1 - config.batch_size / (busiest * workers)) > _MOST_IDLE_SHARE:

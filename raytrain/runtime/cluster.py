@@ -23,7 +23,7 @@ _ENVIRONMENT = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",  # a report waits for a poll, by default for 2 s
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
     "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
-    "TORCH_CPP_LOG_LEVEL": "ERROR",  # DDP's advice against options that are there for a reason
+    "TORCH_CPP_LOG_LEVEL": "ERROR",  # for the fork server; see `worker`
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # it would end an interrupted sweep as if it had finished
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a trial that fails has no metrics
@@ -53,7 +53,9 @@ def placed(config: Config, sweep: bool) -> Iterator[tuple[Config, Capacity]]:
             config = place(config.replace(gpu_type=None), capacity, sweep).replace(
                 gpu_type=config.gpu_type
             )
-            stack.enter_context(embedded_ray(capacity, _needed_modules(config, capacity, sweep)))
+            # No worker counts on this CPU, which leaves a task's Ray Data pipeline room to run.
+            offered = Capacity([{"CPU": 1}, *capacity.nodes])
+            stack.enter_context(embedded_ray(offered, _needed_modules(config, capacity, sweep)))
             if config.gpu_type:
                 place(
                     config.replace(gpus_per_worker=config.gpus_per_worker or 1),

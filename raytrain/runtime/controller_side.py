@@ -1,5 +1,6 @@
 """What Ray Train's controller loads. Importing torch here would delay every start by seconds."""
 
+import re
 from typing import Any
 
 from ray.exceptions import OutOfMemoryError, RayActorError
@@ -67,4 +68,5 @@ def _summary(error: Exception) -> str:
         return "its node ran low on memory. Lower micro_batch_size or loader_workers."
     if isinstance(death, RayActorError):
         return "its node was taken away." if death.preempted else "its process died."
-    return str(death or error).strip().partition("\n")[0][:300]
+    first_line = str(death or error).strip().partition("\n")[0]
+    return re.sub(r"^\[\S+\] ", "", first_line).partition(". ")[0][:300] + "."  # gloo is wordy
