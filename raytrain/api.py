@@ -1,16 +1,18 @@
 """`fit` and `tune`. Whatever can be refused is refused before torch or Ray is loaded."""
 
 import contextlib
+import functools
 import os
 import secrets
 import shlex
 import sys
 import time
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from raytrain.config import Config, SweepConfig, overlay, split_settings, validate
-from raytrain.errors import DivergedError, InputError
+from raytrain.credentials import public_values
+from raytrain.errors import DivergedError, InputError, RaytrainError
 from raytrain.recipe import defaults_of, file_being_imported, identity_of, in_job_folder, make_task
 from raytrain.task import Task
 
@@ -18,7 +20,25 @@ if TYPE_CHECKING:
     from raytrain.results import Run, Sweep
     from raytrain.store.folder import Folder
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
+
+def _hiding_credentials(function: Callable[P, T]) -> Callable[P, T]:
+    """Errors quote settings as they were given, and the tracebacks of tasks."""
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        try:
+            return function(*arguments, **keywords)
+        except RaytrainError as error:
+            error.args = tuple(public_values(error.args))
+            raise
+
+    return call
+
+
+@_hiding_credentials
 def fit(task: Task | type[Task] | str, **settings: Any) -> "Run":
     """Train `task` and return the finished run. A `name` that was used before continues.
 
@@ -28,18 +48,20 @@ def fit(task: Task | type[Task] | str, **settings: Any) -> "Run":
     task, _, config = _read(task, settings)
 
     from raytrain.engine.continuation import check_continuation
+    from raytrain.output.log import show
     from raytrain.results import Run
+    from raytrain.store.holder import held
     from raytrain.store.manifests import committed_steps
     from raytrain.store.record import RUN, claim, stored, write_record
 
     config, folder = _locate(task, config)
-    record, done = claim(folder, RUN), committed_steps(folder)
-    if record and done:
-        check_continuation(folder, record, done[0], identity_of(task), config)
-    else:  # an attempt that saved nothing has no claim on the name
-        write_record(folder, RUN, task=identity_of(task), config=stored(config), lengths={})
+    with _saying_how_to_continue(config), held(folder, show):
+        record, done = claim(folder, RUN), committed_steps(folder)
+        if record and done:
+            check_continuation(folder, record, done[0], identity_of(task), config)
+        else:  # an attempt that saved nothing has no claim on the name
+            write_record(folder, RUN, task=identity_of(task), config=stored(config), lengths={})
 
-    with _saying_how_to_continue(config):
         if config.workers == 0:
             from raytrain.engine.local import train_here
 
@@ -58,6 +80,7 @@ def fit(task: Task | type[Task] | str, **settings: Any) -> "Run":
     return run
 
 
+@_hiding_credentials
 def tune(task: Task | type[Task] | str, **settings: Any) -> "Sweep":
     """Search for the best settings of `task`. A `name` that was used before continues.
 
@@ -116,4 +139,5 @@ def _locate(task: Task, config: Config) -> tuple[Config, "Folder"]:
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     name = config.name or f"{type(task).__name__.lower()}-{stamp}"
     root = Folder(storage)
-    return config.replace(name=name, storage=root.location), root / name
+    (root / name).probe()
+    return config.replace(name=name, storage=str(root)), root / name

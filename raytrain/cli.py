@@ -8,8 +8,9 @@ from cyclopts import App, Parameter
 
 import raytrain
 from raytrain.config import Config, SweepConfig
+from raytrain.credentials import public
 from raytrain.errors import InputError, RaytrainError
-from raytrain.settings_input import parse_words
+from raytrain.settings_input import parse_words, read_file
 
 app = App(name="raytrain", help=raytrain.__doc__, help_format="plaintext")
 
@@ -59,7 +60,7 @@ def tune(*words: Words) -> None:
 
 
 def _task_and_settings(words: tuple[str, ...]) -> tuple[str, dict[str, Any]]:
-    settings = parse_words(words)
+    settings = parse_words(words, _read)
     if not isinstance(task := settings.pop("task", None), str):
         raise InputError(
             "Name a task: a built-in one such as digits, module:Class, file.py:Class, "
@@ -68,11 +69,24 @@ def _task_and_settings(words: tuple[str, ...]) -> tuple[str, dict[str, Any]]:
     return task, settings
 
 
+def _read(path: str) -> bytes:
+    if "://" not in path:
+        return read_file(path)
+
+    from raytrain.store.folder import Folder
+
+    file = Folder(path)
+    file.parent.probe()
+    if (content := file.parent.read_if_there(file.name)) is None:
+        raise InputError(f"Cannot read {file}: there is no such file.")
+    return content
+
+
 def main() -> None:
     try:
         app()
     except RaytrainError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {public(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)

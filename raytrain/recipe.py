@@ -19,6 +19,7 @@ import cloudpickle
 import xxhash
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
+from raytrain.credentials import public_values
 from raytrain.errors import InputError, did_you_mean
 from raytrain.settings_input import Word
 from raytrain.task import Task, check_attributes, defines
@@ -93,7 +94,7 @@ def identity_of(task: Task) -> dict[str, Any]:
     except (OSError, TypeError):  # a notebook cell has no file, but its methods have code
         codes = [f.__code__ for f in vars(cls).values() if inspect.isfunction(f)]
         source = _describe([(code.co_code, code.co_consts) for code in codes]).encode()
-    stored = json.loads(json.dumps(settings, default=_describe, skipkeys=True))
+    stored = public_values(json.loads(json.dumps(settings, default=_describe, skipkeys=True)))
     return {"class": cls.__name__, "settings": stored, "source": xxhash.xxh3_64_hexdigest(source)}
 
 

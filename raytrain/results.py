@@ -16,13 +16,14 @@ from raytrain.store.manifests import (
     best_file,
     readable_manifests,
 )
-from raytrain.store.record import RUN, SWEEP, read_record
+from raytrain.store.record import BEST, RUN, SWEEP, read_record
 from raytrain.store.trials import Trial, ranked, read_trials, trial_folder
 
 
 def load(path: str | os.PathLike[str]) -> "Run | Sweep":
     """Open a run or a sweep, finished or not, from its folder or URI."""
     folder = Folder(path)
+    folder.probe()
     if folder.exists(SWEEP):
         return Sweep(folder)
     if folder.exists(RUN):
@@ -64,7 +65,7 @@ class Run:
     def weights_path(self) -> str | None:
         """The safetensors file of the best weights. It leaves out unchanged and tied ones."""
         has_file = self.best_step and "files" in self._summary
-        return f"{self.path}/{best_file(self.best_step or 0)}" if has_file else None
+        return str(self._folder / best_file(self.best_step or 0)) if has_file else None
 
     @cached_property
     def history(self) -> pa.Table:
@@ -134,6 +135,11 @@ class Sweep:
         return self.run(winner.number) if winner else None
 
     @property
+    def settings_path(self) -> str:
+        """The file that `raytrain fit` trains the winner from, once the sweep has ended."""
+        return str(self._folder / BEST)
+
+    @property
     def schedule(self) -> list[dict[str, Any]]:
         """After population-based training: the winner's settings from each step on."""
         winner = self._winner()
@@ -171,8 +177,7 @@ class Sweep:
 
 
 def _config_at(folder: Folder, record: dict[str, Any]) -> Config:
-    storage, _, name = str(folder).partition("?")[0].rpartition("/")
-    return Config(**record["config"]).replace(storage=storage, name=name)
+    return Config(**record["config"]).replace(storage=str(folder.parent), name=folder.name)
 
 
 def _column(values: list[Any]) -> pa.Array:

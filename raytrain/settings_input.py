@@ -1,8 +1,9 @@
 """Settings as people give them: TOML files and `key=value` words."""
 
 import os
+import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,16 @@ class Word(str):
             return spelled.get(self.lower(), str(self))
 
 
-def read_toml(path: str | Path) -> dict[str, Any]:
+def read_file(path: str) -> bytes:
     try:
-        return tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+        return Path(path).expanduser().read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_toml(path: str | Path, read: Callable[[str], bytes] = read_file) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read(str(path)).decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
@@ -41,9 +47,9 @@ def flatten_task(values: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def read_settings(path: str | Path) -> dict[str, Any]:
+def read_settings(path: str | Path, read: Callable[[str], bytes] = read_file) -> dict[str, Any]:
     """A settings file. The task is `task = "..."`, or `class = "..."` in the `[task]` table."""
-    values = flatten_task(read_toml(path))
+    values = flatten_task(read_toml(path, read))
     if "task.class" in values:
         values["task"] = values.pop("task.class")
     for key in ("task", "space"):
@@ -55,7 +61,7 @@ def read_settings(path: str | Path) -> dict[str, Any]:
     return {key: _value(key, value) if value == "none" else value for key, value in values.items()}
 
 
-def parse_words(words: Iterable[str]) -> dict[str, Any]:
+def parse_words(words: Iterable[str], read: Callable[[str], bytes] = read_file) -> dict[str, Any]:
     """Settings from a command line: a task, TOML files, and overrides, which win over files."""
     files, overrides = [], {}
     for word in words:
@@ -63,10 +69,11 @@ def parse_words(words: Iterable[str]) -> dict[str, Any]:
         if word.startswith("-"):
             key = key.lstrip("-").replace("-", "_")
             raise InputError(f"Settings are written as {key}={text or 'VALUE'}, not as {word}.")
-        if equals and not os.path.isfile(word):
+        uri = re.match(r"\w+://", word)  # its query may hold an equals sign
+        if equals and not (uri or os.path.isfile(word)):
             overrides[key] = _value(key, text)
-        elif word.lower().endswith(".toml"):
-            files.append(read_settings(word))
+        elif uri or word.lower().endswith(".toml"):
+            files.append(read_settings(word, read))
         elif "task" in overrides:
             raise InputError(
                 f"Cannot place {word!r}: the task is already {overrides['task']!r}. "

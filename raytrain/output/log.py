@@ -1,12 +1,17 @@
 """`log.txt`, and showing it on the terminal."""
 
+import contextlib
+import re
 import sys
+import threading
 import time
 from collections.abc import Mapping
 
-from raytrain.store.folder import Folder
+from raytrain.errors import StorageError
+from raytrain.store.folder import Folder, public
 
 LOG = "log.txt"
+PART_BYTES = 32 * 1024
 
 
 def show(text: str) -> None:
@@ -25,34 +30,72 @@ def brief(values: Mapping[str, object]) -> str:
     return "  ".join(f"{name}={short(value)}" for name, value in values.items())
 
 
+class _Tail:
+    """The end of a log.
+
+    An object store can only rewrite a file, so there the log goes on in a new part once the last
+    has `PART_BYTES`. Writers and readers all see that from its size.
+    """
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        parts = (re.fullmatch(r"log_(\d+)\.txt", name) for name in folder.names())
+        self._part = max((int(part[1]) for part in parts if part), default=0)
+        self._content = bytearray()
+
+    def read_on(self) -> bytes:
+        """The whole lines that were added since the last call."""
+        lines = b""
+        while True:
+            data = self._folder.read_if_there(self._name(), len(self._content)) or b""
+            if self._folder.is_local:  # the rest is still being written
+                data = data[: data.rfind(b"\n") + 1]
+            self._content += data
+            lines += data
+            if self._folder.is_local or len(self._content) < PART_BYTES:
+                return lines
+            self._part, self._content = self._part + 1, bytearray()
+
+    def append(self, line: bytes) -> None:
+        if self._folder.is_local:
+            self._folder.append(self._name(), line)
+            return
+        self.read_on()  # another process may have had its turn
+        self._folder.write(self._name(), bytes(self._content), line)
+        self._content += line
+
+    def _name(self) -> str:
+        return f"log_{self._part:05d}.txt" if self._part else LOG
+
+
 class Log:
-    """Time-stamped lines. One process at a time writes a folder's log."""
+    """Time-stamped lines, from any thread. One process at a time writes a folder's log."""
 
     def __init__(self, folder: Folder, echo: bool) -> None:
         self._folder = folder
         self._echo = echo
+        self._lock = threading.Lock()
+        self._tail: _Tail | None = None
 
     def __call__(self, message: str) -> None:
-        line = f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {message}\n"
-        if self._echo:
-            show(line)
-        self._folder.append(LOG, line.encode(errors="backslashreplace"))
+        with self._lock:
+            line = f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {public(message)}\n"
+            if self._echo:
+                show(line)
+            self._tail = self._tail or _Tail(self._folder)
+            self._tail.append(line.encode(errors="backslashreplace"))
 
 
 class Follower:
     """Shows the lines that a worker adds to a log."""
 
     def __init__(self, folder: Folder) -> None:
-        self._folder = folder
-        self._position = len(self._unseen(0))
+        self._tail = _Tail(folder)
+        self._tail.read_on()
         self.has_shown = False
 
     def __call__(self) -> None:
-        data = self._unseen(self._position)
-        whole_lines = data[: data.rfind(b"\n") + 1]
-        self._position += len(whole_lines)
-        self.has_shown |= bool(whole_lines)
-        show(whole_lines.decode(errors="replace"))
-
-    def _unseen(self, position: int) -> bytes:
-        return self._folder.read(LOG, position) if self._folder.exists(LOG) else b""
+        with contextlib.suppress(StorageError):  # whether an outage ends the run is up to rank 0
+            lines = self._tail.read_on()
+            self.has_shown |= bool(lines)
+            show(lines.decode(errors="replace"))

@@ -1,6 +1,7 @@
 """TensorBoard event files, on any storage and with no background thread."""
 
 import struct
+import threading
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -13,13 +14,19 @@ from tensorboardX.record_writer import masked_crc32c
 from raytrain.errors import InputError
 from raytrain.store.folder import Folder
 
+FILE_BYTES = 256 * 1024
+
 
 class EventWriter:
+    """Only `flush` touches the storage. It may run in another thread than the rest."""
+
     def __init__(self, folder: Folder, step: int) -> None:
         self._folder = folder
-        self._name = f"tensorboard/events.out.tfevents.{time.time():.6f}"
-        self._pending = bytearray()
-        self._add(file_version="brain.Event:2")
+        self._stem = f"tensorboard/events.out.tfevents.{time.time():.6f}"
+        self._files = 0
+        self._pending: list[bytes] = []
+        self._written = b""
+        self._flushing = threading.Lock()
         # Tells TensorBoard to forget what an interrupted attempt logged after this point.
         self._add(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
@@ -43,14 +50,33 @@ class EventWriter:
             self._add(step=step, summary=shown)
 
     def flush(self) -> None:
-        if self._pending:
-            self._folder.append(self._name, bytes(self._pending))
-            self._pending.clear()
+        with self._flushing:
+            if count := len(self._pending):
+                self._write(b"".join(self._pending[:count]))
+                del self._pending[:count]
+
+    def _write(self, records: bytes) -> None:
+        name = f"{self._stem}.{self._files:05d}"
+        header = b"" if self._written else _record(file_version="brain.Event:2")
+        if self._folder.is_local:
+            self._folder.append(name, header + records)
+            self._written += header
+            return
+        # An object store can only rewrite a file, so a full one is followed by another.
+        content = self._written + header + records
+        self._folder.write(name, content)
+        self._written = content
+        if len(content) >= FILE_BYTES:
+            self._files, self._written = self._files + 1, b""
 
     def _add(self, **fields: Any) -> None:
-        data = Event(wall_time=time.time(), **fields).SerializeToString()
-        for block in (struct.pack("<Q", len(data)), data):
-            self._pending += block + struct.pack("<I", masked_crc32c(block))
+        self._pending.append(_record(**fields))
+
+
+def _record(**fields: Any) -> bytes:
+    data = Event(wall_time=time.time(), **fields).SerializeToString()
+    blocks = struct.pack("<Q", len(data)), data
+    return b"".join(block + struct.pack("<I", masked_crc32c(block)) for block in blocks)
 
 
 def _is_image(item: Any) -> bool:

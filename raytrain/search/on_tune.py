@@ -21,7 +21,9 @@ from raytrain.engine.jobs import Report
 from raytrain.errors import RaytrainError
 from raytrain.runtime.pool import Pool
 from raytrain.search.conductor import Conductor
+from raytrain.search.sealed import Key, sealed_filesystem
 from raytrain.search.trainable import ORDER, REPORT, WarmTrial, settings_of
+from raytrain.store.folder import public
 from raytrain.store.trials import Trial
 
 _EXPERIMENT = "tune"
@@ -37,7 +39,8 @@ def run_on_tune(conductor: Conductor, pool: Pool, config: Config, options: Sweep
     trainable: Any = type(
         "RaytrainTrial",
         (WarmTrial,),
-        {"mailbox": pool.mailbox, "storage": folder.location, "base": config},
+        # Tune does not store the class, and an actor loads it before the filesystem.
+        {"mailbox": pool.mailbox, "storage": Key(folder.location), "base": config},
     )
     tuner = tune.Tuner(
         # The groups hold the CPUs and GPUs. Trials that reserved any could starve them.
@@ -54,7 +57,7 @@ def run_on_tune(conductor: Conductor, pool: Pool, config: Config, options: Sweep
         run_config=tune.RunConfig(
             name=_EXPERIMENT,
             storage_path=folder.path,
-            storage_filesystem=folder.fs,
+            storage_filesystem=sealed_filesystem(public(folder.location)),
             verbose=0,
             callbacks=[_Watcher(link), JsonLoggerCallback(), *options.tune_callbacks],
             failure_config=tune.FailureConfig(max_failures=config.max_failures),

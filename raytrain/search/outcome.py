@@ -8,6 +8,7 @@ import tomli_w
 from pydantic_core import to_jsonable_python
 
 from raytrain.config import ALTERNATIVES, Config
+from raytrain.credentials import public, public_values
 from raytrain.recipe import UNSAVED, Recipe, arguments_of, check_setting
 from raytrain.results import Run
 from raytrain.search.space import Space
@@ -15,8 +16,6 @@ from raytrain.settings_input import Word
 from raytrain.store.record import stored
 from raytrain.store.trials import Trial
 from raytrain.task import Task
-
-BEST = "best.toml"
 
 
 def best_toml(run: Run, trial: Trial, recipe: Recipe, task: Task) -> str:
@@ -36,7 +35,9 @@ def best_toml(run: Run, trial: Trial, recipe: Recipe, task: Task) -> str:
         lines.append("# Its settings changed on the way, so these last ones will not repeat it:")
         lines += [f"#   {stage!r}" for stage in trial.schedule]
     table = {name: _as_toml(type(task), name, value) for name, value in arguments_of(task).items()}
-    settings["task"] = {"class": recipe.reference} | table
+    if public_values(table) != table:
+        lines.append("# The task's URIs are here without their credentials.")
+    settings["task"] = {"class": recipe.reference} | public_values(table)
     return "\n".join(lines) + "\n" + tomli_w.dumps(settings)
 
 
@@ -48,7 +49,7 @@ def _as_toml(cls: type[Task], name: str, value: Any) -> Any:
         read = check_setting(cls, name, Word(written) if written == "none" else written)
         if read == value or (isinstance(value, tuple | os.PathLike) and read == written):
             return written
-    return {UNSAVED: repr(value)[:200]}
+    return {UNSAVED: public(repr(value))[:200]}
 
 
 def edge_notes(space: Space, winner: Trial, decays: list[float]) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import raytrain
 from raytrain.config import ALTERNATIVES, DEFAULT_STEPS, Config, with_settings
+from raytrain.credentials import public
 from raytrain.errors import InputError, did_you_mean
 from raytrain.recipe import check_setting, identity_of
 from raytrain.search.axes import Axis, Choice, Grid, Range, Sampled
@@ -125,12 +126,17 @@ def _checked(name: str, value: Any, task: Task, config: Config) -> Any:
     if name in _SHARED:
         raise InputError(f"{name} is the same for all trials. Give it as a setting of the sweep.")
     try:
-        json.dumps(value)
+        recorded = json.dumps(value)
     except TypeError:
         raise InputError(
             f"{name}: {value!r} cannot be recorded. Search over names or numbers, and look the "
             "object up in the task."
         ) from None
+    if public(recorded) != recorded:
+        raise InputError(
+            f"{name}: a space is recorded, so its URIs cannot hold credentials. Put them in the "
+            "environment."
+        )
     if name.startswith("task."):
         check_setting(type(task), name.removeprefix("task."), value)
     else:

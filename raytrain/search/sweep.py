@@ -8,16 +8,18 @@ from raytrain.engine.continuation import differences, refuse_if_any, task_differ
 from raytrain.engine.jobs import Plan
 from raytrain.errors import DivergedError, InputError, RaytrainError, WorkerError, did_you_mean
 from raytrain.output.leaderboard import Leaderboard
+from raytrain.output.log import show
 from raytrain.recipe import Recipe, make_task, recipe_for
 from raytrain.results import Sweep
 from raytrain.search import policies
 from raytrain.search.conductor import Conductor
-from raytrain.search.outcome import BEST, best_toml, edge_notes
+from raytrain.search.outcome import best_toml, edge_notes
 from raytrain.search.proposals import DefaultProposer, Proposer
 from raytrain.search.space import Space, load_space
 from raytrain.store.folder import Folder
+from raytrain.store.holder import held
 from raytrain.store.manifests import committed_steps
-from raytrain.store.record import RUN, SWEEP, claim, read_record, stored, write_record
+from raytrain.store.record import BEST, RUN, SWEEP, claim, read_record, stored, write_record
 from raytrain.store.trials import ranked, read_trials, trial_folder
 from raytrain.task import Task
 
@@ -40,7 +42,7 @@ def run_sweep(
 
         proposer = SearcherProposer(options.searcher, space, config)
 
-    with Leaderboard(folder, config) as board:
+    with held(folder, show), Leaderboard(folder, config) as board:
         if source_changed := _claim(
             folder, recipe, config, _describe(options, space, policy, seed)
         ):

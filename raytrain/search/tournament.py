@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
+from raytrain.credentials import public
 from raytrain.engine.jobs import Report
 from raytrain.search.policies import Policy
 from raytrain.search.proposals import Proposer
@@ -76,7 +77,7 @@ class Tournament:
         if report.error is None:
             trial.steps, trial.score, trial.ema_decay = report.step, report.score, report.ema_decay
         if report.error is not None:
-            trial.status, trial.error = "failed", report.error
+            trial.status, trial.error = "failed", public(report.error)
         elif report.diverged:
             trial.status = "diverged"
         elif report.step == report.steps:

@@ -8,8 +8,10 @@ import ray
 from ray import tune
 
 from raytrain.config import Config, with_settings
+from raytrain.credentials import public_values
 from raytrain.engine.jobs import Job, Report
 from raytrain.search.inheritance import copy_run, inherit_run
+from raytrain.search.sealed import Key
 from raytrain.store.folder import Folder
 from raytrain.store.trials import trial_folder
 
@@ -25,7 +27,7 @@ def settings_of(tune_config: Mapping[str, Any]) -> dict[str, Any]:
 
 class WarmTrial(tune.Trainable):
     mailbox: Any
-    storage: str
+    storage: Key
     base: Config
 
     def setup(self, config: dict[str, Any]) -> None:
@@ -47,7 +49,7 @@ class WarmTrial(tune.Trainable):
             "score": self.base.sign * _WORST if ended or score is None else score,
             "step": report.step,
             "done": done,
-            REPORT: list(report._replace(metrics={})),
+            REPORT: public_values(report._replace(metrics={})),  # Tune stores it
         }
 
     def cleanup(self) -> None:
@@ -67,4 +69,4 @@ class WarmTrial(tune.Trainable):
             inherit_run(saved / "run", self._folder(), config)
 
     def _folder(self) -> Folder:
-        return trial_folder(Folder(self.storage), int(self.trial_name))
+        return trial_folder(Folder(self.storage.location), int(self.trial_name))

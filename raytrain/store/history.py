@@ -1,5 +1,6 @@
 """A run's metrics, as Parquet files of bounded size that are named by their first step."""
 
+import threading
 from collections.abc import Callable, Mapping
 
 import pyarrow as pa
@@ -10,6 +11,7 @@ from raytrain.store.folder import Folder
 
 SCHEMA = pa.schema([("step", pa.int64()), ("name", pa.string()), ("value", pa.float64())])
 SEGMENT_ROWS = 20_000
+Row = tuple[int, str, float]
 
 
 def _segments(folder: Folder) -> list[str]:
@@ -25,7 +27,7 @@ def _read(folder: Folder, segment: str) -> pa.Table:
     try:
         return pq.ParquetFile(data, page_checksum_verification=True).read(use_threads=False)
     except (pa.ArrowException, OSError) as error:
-        raise DamagedError(f"{folder}/{segment} is damaged: {error}") from None
+        raise DamagedError(f"{folder / segment} is damaged: {error}") from None
 
 
 def read_history(folder: Folder) -> pa.Table:
@@ -33,11 +35,15 @@ def read_history(folder: Folder) -> pa.Table:
 
 
 class HistoryWriter:
+    """`add` does not touch the storage, and `flush` may run in another thread."""
+
     def __init__(self, folder: Folder, step: int, warn: Callable[[str], None]) -> None:
         """Continue after `step`. Later rows belong to work that was lost, and are dropped."""
         self._folder = folder
-        self._rows: list[tuple[int, str, float]] = []
+        self._rows: list[Row] = []
+        self._unflushed: list[list[Row]] = []
         self._unwritten = False
+        self._flushing = threading.Lock()
         segments = _segments(folder)
         while segments and segments[-1] > _segment_name(step):
             folder.delete(segments.pop())
@@ -52,16 +58,22 @@ class HistoryWriter:
             rows = list(zip(*table.to_pydict().values(), strict=True))
             self._rows = [row for row in rows if row[0] <= step]
             self._unwritten = len(self._rows) < len(rows)
-            self.flush()
+            self._write()
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
-        if len(self._rows) >= SEGMENT_ROWS:
-            self.flush()
-            self._rows = []
-        self._rows += [(step, name, value) for name, value in metrics.items()]
-        self._unwritten = True
+        self._unflushed.append([(step, name, value) for name, value in metrics.items()])
 
     def flush(self) -> None:
+        with self._flushing:
+            for _ in range(len(self._unflushed)):
+                if len(self._rows) >= SEGMENT_ROWS:
+                    self._write()
+                    self._rows = []
+                self._rows += self._unflushed.pop(0)
+                self._unwritten = True
+            self._write()
+
+    def _write(self) -> None:
         if self._unwritten and self._rows:
             table = pa.table([list(c) for c in zip(*self._rows, strict=True)], schema=SCHEMA)
             sink = pa.BufferOutputStream()

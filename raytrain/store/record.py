@@ -3,12 +3,14 @@
 from typing import Any
 
 from raytrain.config import Config
+from raytrain.credentials import public_values
 from raytrain.errors import InputError, StorageError
 from raytrain.store.folder import Folder
 
 FORMAT = 1
 RUN = "run.json"
 SWEEP = "sweep.json"
+BEST = "best.toml"
 
 
 def read_record(folder: Folder, name: str) -> Any:
@@ -17,13 +19,13 @@ def read_record(folder: Folder, name: str) -> Any:
         return None
     record = folder.read_json(name)
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):
-        raise StorageError(f"{folder}/{name} was not written by raytrain.")
+        raise StorageError(f"{folder / name} was not written by raytrain.")
     if record["format"] > FORMAT:
         raise StorageError(
             f"{folder} has format {record['format']}, and this raytrain reads up to {FORMAT}. "
             "Upgrade raytrain to open it."
         )
-    return record
+    return public_values(record)  # an earlier release stored a task's URIs as they were given
 
 
 def write_record(folder: Folder, name: str, **fields: Any) -> None:
@@ -41,5 +43,5 @@ def claim(folder: Folder, name: str) -> dict[str, Any] | None:
 
 
 def stored(config: Config) -> dict[str, Any]:
-    """Settings as JSON. The storage is left out: it may hold credentials, and folders move."""
-    return config.model_dump(mode="json", exclude={"storage"})
+    """Settings as JSON. Credentials are left out, and so is the storage: folders move."""
+    return public_values(config.model_dump(mode="json", exclude={"storage"}))

@@ -59,8 +59,8 @@ def ranked(trials: list[Trial], sign: int) -> list[Trial]:
 
 def drop_weights(run: Folder) -> None:
     """Delete a losing trial's checkpoints. Its score, settings and history stay."""
-    record, newest = read_record(run, RUN), next(readable_manifests(run), None)
-    if record and newest:
+    newest = next(readable_manifests(run), None)
+    if newest and (record := read_record(run, RUN)):
         summary = {key: newest[key] for key in ("step", "best", "diverged")}
         run.write_json(RUN, record | {"pruned": summary})
     prune(run, keep=[])
