@@ -1,5 +1,7 @@
 """Training steps on one GPU, without Ray: `python benchmarks/gpu.py [WORKLOAD...] [SIDE...]`.
 
+`python benchmarks/gpu.py checkpoint` times the pause for a checkpoint instead.
+
 Every side uses bf16 autocast, clipping, fused AdamW, one average and cuDNN's autotuner, and its
 data is on the GPU already. Each runs in a process of its own, and all of a workload's processes
 start and compile together. They then take turns on the GPU, one stretch of steps at a time.
@@ -221,8 +223,37 @@ def compare(name, sides):
         process.join()
 
 
+def checkpoint_pause():
+    """Of 1 GB. A peer's pause is at least its `torch.save`."""
+    import raytrain
+
+    class Large(raytrain.Task):
+        def model(self):
+            return torch.nn.Sequential(*(torch.nn.Linear(3000, 3000) for _ in range(10)))
+
+        def dataset(self, split):
+            return torch.randn(1000, 3000) if split == "train" else None
+
+        def loss(self, model, batch):
+            return model(batch).square().mean()
+
+    with tempfile.TemporaryDirectory() as storage:
+        periods = {"steps": 5400, "checkpoint_every": 900, "log_every": 900, "eval_every": 5400}
+        rows = raytrain.fit(Large(), workers=0, storage=storage, **periods).history.to_pylist()
+        pauses = [row["value"] for row in rows if row["name"] == "perf/checkpoint_pause_seconds"]
+        state, saves = [Large().model().cuda().state_dict() for _ in range(3)], []
+        for _ in range(5):
+            began = time.perf_counter()
+            torch.save(state, f"{storage}/state.pt")
+            saves.append(time.perf_counter() - began)
+    for label, seconds in (("raytrain", pauses[1:]), ("torch.save", saves)):
+        print(f"Pauses for a checkpoint, {label}: {' '.join(f'{s:.3f}' for s in seconds)} s")
+
+
 if __name__ == "__main__":
     words = sys.argv[1:]
+    if words == ["checkpoint"]:
+        sys.exit(checkpoint_pause())
     if unknown := set(words) - SIDES.keys() - models.WORKLOADS.keys():
         sys.exit(f"Unknown: {', '.join(unknown)}. Choose from {[*models.WORKLOADS, *SIDES]}.")
     sides = [word for word in words if word in SIDES] or list(SIDES)

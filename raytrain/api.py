@@ -28,18 +28,22 @@ def fit(task: Task | type[Task] | str, **settings: Any) -> "Run":
     task, _, config = _read(task, settings)
 
     from raytrain.engine.continuation import check_continuation
-    from raytrain.results import Run
+    from raytrain.output.log import show
+    from raytrain.results import Run, initial_weights
+    from raytrain.store.holder import held
     from raytrain.store.manifests import committed_steps
     from raytrain.store.record import RUN, claim, stored, write_record
 
     config, folder = _locate(task, config)
-    record, done = claim(folder, RUN), committed_steps(folder)
-    if record and done:
-        check_continuation(folder, record, done[0], identity_of(task), config)
-    else:  # an attempt that saved nothing has no claim on the name
-        write_record(folder, RUN, task=identity_of(task), config=stored(config), lengths={})
+    with _saying_how_to_continue(config), held(folder, show):
+        record, done = claim(folder, RUN), committed_steps(folder)
+        if record and done:
+            check_continuation(folder, record, done[0], identity_of(task), config)
+        else:  # an attempt that saved nothing has no claim on the name
+            if config.init_from:
+                initial_weights(config.init_from)  # a wrong place is refused before Ray starts
+            write_record(folder, RUN, task=identity_of(task), config=stored(config), lengths={})
 
-    with _saying_how_to_continue(config):
         if config.workers == 0:
             from raytrain.engine.local import train_here
 
@@ -116,4 +120,7 @@ def _locate(task: Task, config: Config) -> tuple[Config, "Folder"]:
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     name = config.name or f"{type(task).__name__.lower()}-{stamp}"
     root = Folder(storage)
-    return config.replace(name=name, storage=root.location), root / name
+    (root / name).probe()
+    if config.init_from and "://" not in config.init_from and not in_job_folder():
+        config = config.replace(init_from=Folder(config.init_from).location)
+    return config.replace(name=name, storage=str(root)), root / name

@@ -3,9 +3,15 @@
 import difflib
 from collections.abc import Iterable
 
+from raytrain.credentials import public_values
+
 
 class RaytrainError(Exception):
     """Base class. The command line prints these without a traceback."""
+
+    def __init__(self, *args: object) -> None:
+        # Messages quote settings as they were given, and the tracebacks of tasks.
+        super().__init__(*public_values(args))
 
 
 class InputError(RaytrainError, ValueError):

@@ -2,7 +2,8 @@
 
 import json
 import os
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -16,18 +17,42 @@ from raytrain.store.manifests import (
     best_file,
     readable_manifests,
 )
-from raytrain.store.record import RUN, SWEEP, read_record
+from raytrain.store.record import BEST, RUN, SWEEP, read_record
 from raytrain.store.trials import Trial, ranked, read_trials, trial_folder
 
 
 def load(path: str | os.PathLike[str]) -> "Run | Sweep":
     """Open a run or a sweep, finished or not, from its folder or URI."""
     folder = Folder(path)
+    folder.probe()
     if folder.exists(SWEEP):
         return Sweep(folder)
     if folder.exists(RUN):
         return Run(folder)
     raise InputError(f"There is no run or sweep at {folder}: it has neither {RUN} nor {SWEEP}.")
+
+
+def initial_weights(location: str) -> tuple[str, Callable[[], dict[str, Any]]]:
+    """What `init_from` names, in words, and a function that reads it."""
+    place = Folder(location)
+    if place.name.endswith(".safetensors"):
+        if not place.parent.exists(place.name):
+            raise InputError(f"init_from is {place}, but there is no such file.")
+        return str(place), partial(_read_safetensors, place)
+    found = load(location)
+    run = found.best if isinstance(found, Sweep) else found
+    if run is None or run.best_step is None:
+        raise InputError(f"init_from is {found.path}, which has no best weights yet.")
+    return f"step {run.best_step} of {run.path}", run.weights
+
+
+def _read_safetensors(file: Folder) -> dict[str, Any]:
+    import safetensors.torch
+
+    try:
+        return safetensors.torch.load(file.parent.read(file.name))
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{file} is not a whole safetensors file: {error}") from None
 
 
 class Run:
@@ -64,7 +89,7 @@ class Run:
     def weights_path(self) -> str | None:
         """The safetensors file of the best weights. It leaves out unchanged and tied ones."""
         has_file = self.best_step and "files" in self._summary
-        return f"{self.path}/{best_file(self.best_step or 0)}" if has_file else None
+        return str(self._folder / best_file(self.best_step or 0)) if has_file else None
 
     @cached_property
     def history(self) -> pa.Table:
@@ -134,6 +159,11 @@ class Sweep:
         return self.run(winner.number) if winner else None
 
     @property
+    def settings_path(self) -> str:
+        """The file that `raytrain fit` trains the winner from, once the sweep has ended."""
+        return str(self._folder / BEST)
+
+    @property
     def schedule(self) -> list[dict[str, Any]]:
         """After population-based training: the winner's settings from each step on."""
         winner = self._winner()
@@ -171,8 +201,7 @@ class Sweep:
 
 
 def _config_at(folder: Folder, record: dict[str, Any]) -> Config:
-    storage, _, name = str(folder).partition("?")[0].rpartition("/")
-    return Config(**record["config"]).replace(storage=storage, name=name)
+    return Config(**record["config"]).replace(storage=str(folder.parent), name=folder.name)
 
 
 def _column(values: list[Any]) -> pa.Array:

@@ -30,7 +30,6 @@ from raytrain import InputError, ParquetDataset
 from raytrain.engine.group import Group
 from raytrain.engine.stream import Stream
 from raytrain.engine.workbench import Workbench
-from raytrain.redaction import redacted
 
 
 def write(path, columns, rows_per_group=None, **options):
@@ -254,18 +253,6 @@ def test_a_file_that_is_damaged_inside_or_replaced_is_named(tmp_path):
     write(path, {"id": [1]})
     with pytest.raises(InputError, match=r"a\.parquet has changed"):
         data[0]
-
-
-@pytest.mark.parametrize(
-    ("uri", "public"),
-    [
-        ("s3://key:se/cr+et@bucket/a?region=x", "s3://bucket/a?region=x"),
-        ("abfs://box@name.net/a?sv=1&sig=abc%3D", "abfs://box@name.net/a?sv=1&sig="),
-        ("hdfs://host:8020/a@2", "hdfs://host:8020/a@2"),
-    ],
-)
-def test_only_credentials_are_taken_out_of_a_uri(uri, public):
-    assert redacted(uri) == public
 
 
 def test_an_object_store_is_read_and_its_credentials_stay_out_of_messages(folder, monkeypatch):

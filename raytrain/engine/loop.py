@@ -63,7 +63,7 @@ class Training:
         self.folder, self._bench, self._task = folder, bench, bench.task
         self._group, self._pulse, self._leads = bench.group, bench.group.pulse, not bench.group.rank
         self._pulse.phase = "starting"
-        self.log = Log(folder, echo) if self._leads else lambda message: None
+        self.log = self._pulse.log = Log(folder, echo) if self._leads else lambda message: None
         self.warnings: list[str] = []
 
         resumed, parts = startup.find_checkpoint(folder, bench.group, self._warn)

@@ -22,7 +22,7 @@ def step_tracer(
         with tempfile.TemporaryDirectory() as scratch:
             trace.export_chrome_trace(f"{scratch}/trace.json.gz")
             folder.write(name, Path(scratch, "trace.json.gz").read_bytes())
-        log(f"Wrote {folder}/{name}, which Perfetto or chrome://tracing opens.")
+        log(f"Wrote {folder / name}, which Perfetto or chrome://tracing opens.")
 
     before = max(0, min(_STEPS_BEFORE, steps_left - _STEPS))
     warmup = min(1, before)

@@ -1,5 +1,6 @@
 """How a worker's loop and whoever watches over it hear from each other."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,6 +21,8 @@ class Pulse:
     first_step: int | None = None
     """Where this start went on from, once that is known."""
     order: Order | None = None
+    log: Callable[[str], None] = print
+    """The run's, from its first step on. A log on an object store can have only one writer."""
 
     def ask_to_stop(self) -> bool:
         """Returns whether any work would be saved."""

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 from torch import nn
 
 from raytrain.config import Config
@@ -19,7 +18,7 @@ from raytrain.engine.stream import cut, micro_batch_count
 from raytrain.engine.task_state import TaskSnapshot
 from raytrain.engine.workbench import Workbench
 from raytrain.errors import InputError, StorageError
-from raytrain.results import Sweep, load
+from raytrain.results import initial_weights
 from raytrain.store.checkpoints import read_newest
 from raytrain.store.folder import Folder
 from raytrain.store.manifests import Manifest
@@ -40,17 +39,8 @@ def find_checkpoint(
 
 
 def load_initial_weights(model: nn.Module, location: str, log: Callable[[str], None]) -> None:
-    path, mark, query = location.partition("?")
-    if path.endswith(".safetensors"):
-        parent, _, name = path.rpartition("/")
-        folder = Folder((parent or ".") + mark + query)
-        source, weights = f"{name} in {folder}", safetensors.torch.load(folder.read(name))
-    else:
-        found = load(location)
-        run = found.best if isinstance(found, Sweep) else found
-        if run is None:
-            raise InputError(f"init_from is {found.path}, a sweep that has no winner yet.")
-        source, weights = f"step {run.best_step} of {run.path}", run.weights()
+    source, read = initial_weights(location)
+    weights = read()
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import ray
 
 from raytrain.engine.pulse import Pulse
+from raytrain.errors import StorageError
 from raytrain.runtime.hangs import Beat
 
 _SECONDS_BEFORE_A_STACK = 1.0
@@ -46,9 +47,11 @@ def beating(line: Line, rank: int, size: int) -> Iterator[Pulse]:
         place = pulse.phase, pulse.step, pulse.batches
         beat = Beat(attempt, rank, size, name, node, *place, pulse.first_step, *stack)
         # Training must not depend on the tower, nor a busy tower be sent more.
-        with contextlib.suppress(ray.exceptions.RayError):
-            order = ray.get(line.tower.beat.remote(line.group, beat, actor), timeout=10)
+        with contextlib.suppress(ray.exceptions.RayError, StorageError):
+            order, lines = ray.get(line.tower.beat.remote(line.group, beat, actor), timeout=10)
             pulse.order = order or pulse.order
+            for text in lines:
+                pulse.log(text)
 
     def keep_sending() -> None:
         place, since = None, 0.0

@@ -27,8 +27,8 @@ class Tower:
     def forget(self, group: str) -> None:
         del self._watches[group]
 
-    def beat(self, group: str, beat: Beat, actor: Any) -> Order | None:
-        return self._watches[group].hear(beat, actor) if group in self._watches else None
+    def beat(self, group: str, beat: Beat, actor: Any) -> tuple[Order | None, list[str]]:
+        return self._watches[group].hear(beat, actor) if group in self._watches else (None, [])
 
     def ask(self, group: str, method: str, *arguments: Any) -> Any:
         return getattr(self._watches[group], method)(*arguments)

@@ -47,10 +47,12 @@ class Watch:
         self._growing_from: int | None = None
         self._vain_growths = 0
         self._said: set[str] = set()
+        self._lines: list[str] = []
 
-    def hear(self, beat: Beat, actor: Any) -> Order | None:
+    def hear(self, beat: Beat, actor: Any) -> tuple[Order | None, list[str]]:
+        """Returns an order and lines for the log, both only for rank 0."""
         if beat.attempt in self._ended_ids:
-            return None
+            return None, []
         now = time.monotonic()
         if self._attempt is None or beat.attempt != self._attempt_id:
             self._ended_ids.add(self._attempt_id)
@@ -60,13 +62,14 @@ class Watch:
         self._attempt.hear(beat, now)
         self._actors[beat.rank] = actor
         if beat.rank != 0:
-            return None
+            return None, []
         if beat.first_step is not None and self._before:
             self._note_restart(beat, *self._before)
         if beat.phase == "training" and not self._seconds_to_start:
             self._seconds_to_start = now - self._began
         order, self._order = self._order, None if self._order == "save" else self._order
-        return order
+        lines, self._lines = self._lines, []
+        return order, lines
 
     def placed(self, node_of_each: list[str]) -> None:
         self._held = Counter(node_of_each)
@@ -90,7 +93,7 @@ class Watch:
         """The controller has seen an error, and `lost` are the ranks whose processes are gone."""
         attempt, self._attempt = self._attempt, None
         self._ended_ids.add(self._attempt_id)
-        self._order = self._order if self._order == "stop" else None
+        self._order, self._lines = self._order if self._order == "stop" else None, []
         if attempt is None:
             return Verdict(f"The workers were lost as they started: {cause}")
         size = next(iter(attempt.beats.values())).size
@@ -169,7 +172,7 @@ class Watch:
         if (room := min(self._wants.most, self.room())) <= size:
             return None
         self._growing_from = size
-        self._note(f"There is room for {room} workers.")
+        self._tell(f"There is room for {room} workers.")
         return "regroup"
 
     def _note_restart(self, beat: Beat, size: int, reached: int) -> None:
@@ -179,11 +182,19 @@ class Watch:
         self._before = self._growing_from = None
         what = "Restarted" if beat.size == size else f"Resized from {size} to {beat.size} workers"
         cost = max(0, reached - beat.first_step)
-        self._note(f"{what} at step {beat.first_step}, at a cost of {cost} steps.")
+        self._tell(f"{what} at step {beat.first_step}, at a cost of {cost} steps.")
 
     def _say_once(self, text: str, key: str = "") -> None:
         if (key or text) not in self._said:
             self._said.add(key or text)
+            self._tell(text)
+
+    def _tell(self, text: str) -> None:
+        """While a run trains, its log is for rank 0 to write."""
+        leader = self._attempt and self._attempt.beats.get(0)
+        if self._wants.may_regroup and leader and leader.first_step is not None:
+            self._lines.append(text)
+        else:
             self._note(text)
 
     def _kill(self) -> None:

@@ -5,8 +5,6 @@ far comes from the conductor, unless the user brings a searcher or a scheduler.
 """
 
 import contextlib
-import signal
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,11 +15,14 @@ from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import SearchAlgorithm, Searcher, SearchGenerator
 
 from raytrain.config import Config, SweepConfig
+from raytrain.engine.interrupts import Interrupts
 from raytrain.engine.jobs import Report
 from raytrain.errors import RaytrainError
 from raytrain.runtime.pool import Pool
 from raytrain.search.conductor import Conductor
+from raytrain.search.sealed import Key, sealed_filesystem
 from raytrain.search.trainable import ORDER, REPORT, WarmTrial, settings_of
+from raytrain.store.folder import public
 from raytrain.store.trials import Trial
 
 _EXPERIMENT = "tune"
@@ -37,7 +38,8 @@ def run_on_tune(conductor: Conductor, pool: Pool, config: Config, options: Sweep
     trainable: Any = type(
         "RaytrainTrial",
         (WarmTrial,),
-        {"mailbox": pool.mailbox, "storage": folder.location, "base": config},
+        # Tune does not store the class, and an actor loads it before the filesystem.
+        {"mailbox": pool.mailbox, "storage": Key(folder.location), "base": config},
     )
     tuner = tune.Tuner(
         # The groups hold the CPUs and GPUs. Trials that reserved any could starve them.
@@ -54,14 +56,19 @@ def run_on_tune(conductor: Conductor, pool: Pool, config: Config, options: Sweep
         run_config=tune.RunConfig(
             name=_EXPERIMENT,
             storage_path=folder.path,
-            storage_filesystem=folder.fs,
+            storage_filesystem=sealed_filesystem(public(folder.location)),
             verbose=0,
             callbacks=[_Watcher(link), JsonLoggerCallback(), *options.tune_callbacks],
             failure_config=tune.FailureConfig(max_failures=config.max_failures),
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False, num_to_keep=4),
         ),
     )
-    with _interrupt_ends(link):
+
+    def end_in_good_order() -> bool:
+        link.end(KeyboardInterrupt())
+        return True
+
+    with Interrupts(end_in_good_order):
         tuner.fit()
     if link.error:
         raise link.error
@@ -229,21 +236,3 @@ class _Watcher(tune.Callback):
     def _leave(self, trial: TuneTrial) -> None:
         self._running.pop(trial.trial_id, None)
         self._link.active.discard(trial.trial_id)
-
-
-@contextlib.contextmanager
-def _interrupt_ends(link: _Link) -> Iterator[None]:
-    """A first Ctrl-C ends the experiment in good order, and a second one at once."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def interrupted(*_: Any) -> None:
-        signal.signal(signal.SIGINT, before)
-        link.end(KeyboardInterrupt())
-
-    before = signal.signal(signal.SIGINT, interrupted)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)

@@ -49,7 +49,7 @@ def read_parts(
         if file not in files:
             data = folder.read(file)
             if checksum(data) != manifest["files"][file]:
-                raise DamagedError(f"{folder}/{file} is damaged: its checksum is wrong.")
+                raise DamagedError(f"{folder / file} is damaged: its checksum is wrong.")
             files[file] = safetensors.torch.load(data)
         return files[file][key]
 

@@ -45,7 +45,7 @@ def write_manifest(folder: Folder, manifest: Manifest) -> None:
 def read_manifest(folder: Folder, step: int) -> Manifest:
     manifest = folder.read_json(_manifest_name(step))
     if not isinstance(manifest, dict) or manifest.pop("checksum", None) != _seal(manifest):
-        raise DamagedError(f"{folder}/{_manifest_name(step)} is damaged: its checksum is wrong.")
+        raise DamagedError(f"{folder / _manifest_name(step)} is damaged: its checksum is wrong.")
     return manifest
 
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs as pafs
 
+from raytrain.credentials import public
 from raytrain.errors import InputError, StorageError, did_you_mean
-from raytrain.redaction import redacted
 from raytrain.store.folder import Folder
 
 _SUFFIXES = (".parquet", ".parq", ".pq")
@@ -47,7 +47,7 @@ class RowGroup(NamedTuple):
 
 def find(location: str | os.PathLike[str]) -> list[File]:
     """The file at `location`, or the Parquet files at any depth of that folder, by name."""
-    name = redacted(os.fspath(location))
+    name = public(os.fspath(location))
     try:
         root = Folder(location)
     except (StorageError, ValueError):  # pyarrow's reason may quote any part of the URI
@@ -142,4 +142,4 @@ def _explained(what: str) -> Iterator[None]:
     except MemoryError:
         raise
     except (OSError, pa.ArrowException) as error:
-        raise InputError(f"Cannot read {what}: {redacted(str(error)).strip()}") from None
+        raise InputError(f"Cannot read {what}: {public(str(error)).strip()}") from None
