@@ -1,4 +1,4 @@
-"""The drivers of `recovery.py`: `python recovery_sides.py SIDE MODE FOLDER`. They train until ended.
+"""The drivers of `recovery.py`: `python recovery_sides.py SIDE MODE FOLDER`.
 
 `stock` is a `TorchTrainer` with retries turned on. `tuned` also has every public setting that makes
 it quicker: a 0.1 s poll, a 1 s resize monitor, a 10 s start timeout, and background uploads.

@@ -1,6 +1,7 @@
 """A whole step as a CUDA graph, which the host launches with one call."""
 
 import contextlib
+import gc
 import math
 import warnings
 from collections.abc import Iterator
@@ -102,7 +103,7 @@ class GraphedLearner(Learner):
             graph = torch.cuda.CUDAGraph()
             # Other threads go on using CUDA meanwhile, to pin batches.
             capture = torch.cuda.graph(graph, pool, self._stream, "thread_local")
-            with _explained(), capture:
+            with _explained(), _no_collecting(), capture:
                 if not terms:
                     self.buffers.remember()
                 terms.append((piece.number, self._accumulate(piece, batch, last=True)))
@@ -181,6 +182,16 @@ def _no_waiting() -> Iterator[None]:
             yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@contextlib.contextmanager
+def _no_collecting() -> Iterator[None]:
+    """Freeing an earlier run's graph would break a recording."""
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
+        yield
 
 
 @contextlib.contextmanager
