@@ -20,7 +20,7 @@ from raytrain.engine.profile import step_tracer
 from raytrain.engine.pulse import Order
 from raytrain.engine.recorder import Recorder
 from raytrain.engine.schedule import rate_factor
-from raytrain.engine.state import Best, collect_parts, restore_parts
+from raytrain.engine.state import Best, live_states, other_task_states, restore_parts
 from raytrain.engine.step import Learner
 from raytrain.engine.stream import Piece
 from raytrain.engine.workbench import Workbench
@@ -84,8 +84,8 @@ class Training:
         if self._leads:
             facts = {"config": stored(self.config), "lengths": bench.lengths}
             write_record(folder, RUN, task=bench.identity, **facts)
-            weights = self.learner.model.state_dict()
-            self._recorder = Recorder(folder, self.log, self.config, weights, resumed)
+            states = live_states(self._task, self.learner, self._meter)
+            self._recorder = Recorder(folder, self.log, self.config, states, resumed)
         startup.announce(bench, self.config, self.step, self.log, self._warn)
         self._group.barrier()
         self._pace = Pace(self.config.batch_size, self._group.device, self.log)
@@ -211,8 +211,9 @@ class Training:
         self._pulse.phase = "saving"
         if self.saved_step == self.step:
             return
-        states, copied = collect_parts(self._task, self.learner, self._meter, self._group)
+        copied = other_task_states(self._task, self._group)
         if self._leads:
+            states = live_states(self._task, self.learner, self._meter)
             summary = {"step": self.step, "best": self.best.summary, "diverged": self.diverged}
             self._recorder.save(summary, states, copied | self.best.take_unsaved())
         self._group.barrier()  # or the others would wait in a step's collective, which times out

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from raytrain.config import Config
+from raytrain.engine.nested import tensors_in
 from raytrain.errors import StorageError
 from raytrain.output.journal import Journal
 from raytrain.store.checkpoints import CheckpointWriter
@@ -31,21 +32,26 @@ class Recorder:
         folder: Folder,
         log: Callable[[str], None],
         config: Config,
-        model: Mapping[str, Any],
+        states: Mapping[str, Any],
         resumed: Manifest | None,
     ) -> None:
+        """`states` is what a checkpoint would hold now."""
         assert config.steps is not None
         self._folder, self._config, self._token = folder, config, uuid.uuid4().hex
         folder.write_json(WRITER, self._token)
         self.committed: int = resumed["step"] if resumed else 0
         """The step of the newest checkpoint that is written to its end."""
         keep = None if config.keep_checkpoints == "all" else config.keep_checkpoints
-        self._checkpoints = CheckpointWriter(folder, model, resumed, keep, self._check_writer)
+        self._checkpoints = CheckpointWriter(
+            folder, states["model"], resumed, keep, self._check_writer
+        )
         self._journal = Journal(folder, log, self.committed, config.steps, self._check_writer)
         self._journal_thread, self._checkpoint_thread = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._entries: deque[Future[None]] = deque()
-        self._in_flight: Future[None] | None = None
         self._copier = Copier()
+        self._in_flight: Future[None] | None = self._checkpoint_thread.submit(
+            self._copier.reserve, tensors_in(states)
+        )
         self._saved_at = time.monotonic()
         self._pause = self._writing_seconds = 0.0
 

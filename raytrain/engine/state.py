@@ -39,24 +39,23 @@ class Best:
         return unsaved
 
 
-def collect_parts(
-    task: Task, learner: Learner, meter: Meter, group: Group
-) -> tuple[dict[str, Any], dict[str, Snapshot]]:
-    """This rank's live state, and what other ranks add. Every rank calls it, and rank 0 saves."""
+def live_states(task: Task, learner: Learner, meter: Meter) -> dict[str, Any]:
+    """The parts of a checkpoint. They share memory with the run."""
     averages = learner.averages
-    states = {
+    return {
         "model": averages.weights(None),
         **{f"ema_{decay}": averages.weights(decay) for decay in averages.decays},
         "optimizer": learner.optimizer.state_dict(),
         "task": task.state_dict(),
         "engine": {"meter": meter.state_dict(), "averages": averages.state_dict()},
     }
-    shared = group.size == 1 or not defines(task, "state_dict")
-    return states, {} if shared else _other_task_states(states["task"], group)
 
 
-def _other_task_states(state: Any, group: Group) -> dict[str, Snapshot]:
+def other_task_states(task: Task, group: Group) -> dict[str, Snapshot]:
     """One for each further rank if they differ, as running means of losses do."""
+    if group.size == 1 or not defines(task, "state_dict"):
+        return {}
+    state = task.state_dict()
     contents = group.gather(repr(trees.encode(state, lambda _, tensor: fingerprint(tensor))))
     if len(set(contents)) == 1:
         return {}

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -32,27 +32,25 @@ class Copier:
     """Each call reuses the memory of the one before, whose snapshots must be done with."""
 
     def __init__(self, pin: bool = True) -> None:
-        self._pin = pin
-        self._used: list[torch.Tensor] = []
+        self._pinnable = _MOST_BYTES_TO_PIN if pin else 0
+        self._owned: list[torch.Tensor] = []
+
+    def reserve(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Get the memory for these ahead of time, which takes far longer than copying into it."""
+        distinct = {_view(tensor): tensor for tensor in tensors}
+        self._owned += [self._allocate(tensor).zero_() for tensor in distinct.values()]
 
     def __call__(self, states: Mapping[str, Any]) -> dict[str, Snapshot]:
         spare = defaultdict(list)
-        for tensor in self._used:
+        for tensor in self._owned:
             spare[tensor.shape, tensor.dtype].append(tensor)
         # The source is held too, so that no other tensor can turn up at its address.
         copies: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
-        total = 0
 
         def copy(source: torch.Tensor) -> torch.Tensor:
-            nonlocal total
-            view = source.device, source.data_ptr(), source.dtype, source.shape, source.stride()
-            if view not in copies:
-                total += source.nbytes
-                if fitting := spare[source.shape, source.dtype]:
-                    target = fitting.pop()
-                else:
-                    pin = self._pin and source.is_cuda and total <= _MOST_BYTES_TO_PIN
-                    target = torch.empty(source.shape, dtype=source.dtype, pin_memory=pin)
+            if (view := _view(source)) not in copies:
+                fitting = spare[source.shape, source.dtype]
+                target = fitting.pop() if fitting else self._allocate(source)
                 copies[view] = source, target.copy_(source.detach(), non_blocking=source.is_cuda)
             return copies[view][1]
 
@@ -68,8 +66,18 @@ class Copier:
         snapshots = {name: snapshot(state) for name, state in states.items()}
         for device in {source.device for source, _ in copies.values() if source.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
-        self._used = [target for _, target in copies.values()]
+        self._owned = [target for _, target in copies.values()]
         return snapshots
+
+    def _allocate(self, source: torch.Tensor) -> torch.Tensor:
+        pin = source.is_cuda and source.nbytes <= self._pinnable
+        self._pinnable -= pin * source.nbytes
+        return torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=pin)
+
+
+def _view(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for two tensors that are the same memory, as tied weights are."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def raw_bytes(tensor: torch.Tensor) -> Any:
