@@ -1,4 +1,4 @@
-"""Real default sweeps beside their replay, on two problems: `python confirm.py [SEEDS]`."""
+"""Real default sweeps beside their replay: `python confirm.py [FashionMlp] [FashionDiffusion]`."""
 
 import itertools
 import sys
@@ -10,7 +10,7 @@ from problems import FashionDiffusion, FashionMlp
 
 import raytrain
 
-TRIALS = 32
+TRIALS, SEEDS = 32, 15
 
 
 class Metered:
@@ -54,15 +54,17 @@ def replayed(task, curves, seed):
     return next((cost for cost, score in search if curves.good(score)), np.inf)
 
 
-def main(seeds):
+def main(wanted):
     for task, way in itertools.product((Classifier, Diffusion), (replayed, real)):
         name = task.__bases__[1].__name__
-        costs = np.array([way(task, replay.Curves(name), seed) for seed in range(seeds)])
-        good = f"{np.isfinite(costs).sum()} of {seeds} sweeps of {TRIALS} trials came within 1%"
+        if wanted and name not in wanted:
+            continue
+        costs = np.array([way(task, replay.Curves(name), seed) for seed in range(SEEDS)])
+        good = f"{np.isfinite(costs).sum()} of {SEEDS} sweeps of {TRIALS} trials came within 1%"
         print(f"{name}, {way.__name__}: median {np.median(costs):.1f} full runs; {good}")
 
 
 if __name__ == "__main__":
     import confirm  # the sweep imports the task by this name, and the counts must be the same ones
 
-    confirm.main(int(sys.argv[1]) if sys.argv[1:] else 15)
+    confirm.main(sys.argv[1:])
