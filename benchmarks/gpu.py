@@ -149,9 +149,10 @@ def on_raytrain(workload, tick, **settings):
 
     # A replayed step runs none of the task's code, so the stopwatch is put before its batch.
     def ticking(*arguments, stock=Workbench.training_batches):
-        for batch in stock(*arguments):
+        for piece, batch in stock(*arguments):
+            assert len(piece.indices) == workload.batch_size, "memory ran out"
             tick()
-            yield batch
+            yield piece, batch
 
     Workbench.training_batches = ticking
     usual = {"lr": LR, "ema_decay": DECAY, "batch_size": workload.batch_size, "steps": 10**7}

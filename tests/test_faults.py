@@ -1,5 +1,7 @@
 """Running out of memory, hangs, signals, and the saving that goes on beside training."""
 
+import asyncio
+import contextlib
 import os
 import re
 import signal
@@ -26,7 +28,12 @@ from toys import (
 )
 
 import raytrain
+from raytrain.engine.group import Group
+from raytrain.engine.jobs import Job, Report
+from raytrain.engine.startup import check_split
+from raytrain.engine.workbench import Workbench
 from raytrain.runtime.hangs import Attempt, Beat, Patience
+from raytrain.runtime.mailbox import Mailbox
 from raytrain.store import folder
 from raytrain.store.snapshots import Copier, safetensors_blocks
 
@@ -75,6 +82,23 @@ def test_out_of_memory_with_nothing_left_to_halve(fit, workers):
 def test_micro_batches_whose_examples_interact_are_not_halved(fit):
     with pytest.raises(raytrain.WorkerError, match="check_split=false"):
         fit(Greedy(4), check_split=False, **SETTINGS)
+
+
+def test_memory_that_no_batch_size_could_save_leaves_the_size_alone(fit):
+    class Wasteful(Regression):
+        def predict(self, model, batch):
+            return batch[0]
+
+        def metrics(self, predictions):
+            raise MemoryError
+
+    with pytest.raises(MemoryError):
+        fit(Wasteful(), **SETTINGS)
+    task = Greedy(0)
+    with pytest.raises(raytrain.WorkerError, match="cannot shrink"):
+        fit(task, name="run", **SETTINGS)
+    task.fits = 8
+    assert fit(task, name="run", **SETTINGS).config.micro_batch_size is None
 
 
 def test_a_model_that_cannot_be_built_anew_is_not_trained_twice(fit):
@@ -136,7 +160,7 @@ def test_a_worker_that_always_hangs_ends_the_run(fit, tmp_path):
 
 
 def beat(rank, step, phase="training", waiting=False):
-    return Beat("a", rank, 2, str(rank), "node", phase, step, 0, 0, "stack", waiting)
+    return Beat("a", rank, 2, str(rank), "node", "run", phase, step, 0, 0, "stack", waiting)
 
 
 def test_a_slow_run_earns_a_longer_wait():
@@ -154,6 +178,13 @@ def test_the_rank_that_is_behind_is_the_one_blamed():
         attempt.hear(beat(1, 7), now)
     assert attempt.hang(299) is None
     assert attempt.hang(301)[0].rank == 1
+
+
+def test_a_first_step_may_take_longer_than_hang_seconds():
+    attempt = Attempt(Patience(60), 0)
+    attempt.hear(beat(0, 0, "warming"), 0)
+    assert attempt.hang(599) is None
+    assert attempt.hang(601)
 
 
 def test_idle_workers_do_not_hang():
@@ -202,6 +233,29 @@ def test_a_signal_in_this_process_saves_first(fit, tmp_path, how):
     assert signal.getsignal(how) == before
     assert raytrain.load(tmp_path / "runs/run").step == 5
     assert_same_run(fit(Signalled(), steps=9, name="run"), fit(Signalled(), steps=9))
+
+
+def test_a_checkpoint_that_fails_after_a_signal_is_not_passed_off_as_taken(fit, tmp_path):
+    class Signalled(Noisy):
+        def after_step(self, model):
+            (tmp_path / "runs/run/checkpoints").touch()
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(raytrain.StorageError, match="checkpoints"):
+        fit(Signalled(), steps=9, name="run")
+
+
+def test_a_trial_may_lose_any_number_of_groups_while_it_gets_on():
+    async def lose_groups(saved_steps):
+        mailbox = Mailbox(max_failures=1)
+        answer = asyncio.ensure_future(mailbox.run(Job(0, {})))
+        for name, saved in enumerate(saved_steps):
+            await mailbox.exchange(name, None)
+            await mailbox.group_ended(name, Report(error="lost"), True, False, saved)
+        return bool((await asyncio.wait([answer], timeout=0.01))[0])
+
+    assert not asyncio.run(lose_groups([1, 2, 3]))
+    assert asyncio.run(lose_groups([1, 2, 2]))
 
 
 def test_training_goes_on_while_one_checkpoint_is_written_as_it_was(fit, monkeypatch):
@@ -286,6 +340,17 @@ def test_init_from_takes_the_best_weights_and_nothing_else(fit, tune):
         fit(InOrder(width=3), steps=1, init_from=source.path)
     with pytest.raises(raytrain.InputError, match="no run or sweep"):
         fit(InOrder(), steps=1, init_from=source.path + "x")
+
+
+def test_a_loss_that_a_later_growth_would_change_is_refused_at_the_start():
+    class Summed(Regression):
+        def loss(self, model, batch):
+            return model(batch[0]).square().sum()
+
+    config = raytrain.Config(steps=1, workers=(1, 2))
+    bench = Workbench(Summed(), {}, config, Group())
+    with pytest.raises(raytrain.InputError, match="depends on how the batch is split"):
+        check_split(bench, Summed().model(), contextlib.nullcontext, config, print)
 
 
 def test_micro_batches_that_leave_workers_idle_are_pointed_out(fit):

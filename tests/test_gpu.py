@@ -136,8 +136,12 @@ def test_a_graph_follows_what_changes_between_steps(fit):
         scale = 1.0
 
         def order(self, dataset, epoch, rng):
-            self.scale = 1.0 + epoch
+            if epoch:
+                self.scale = 1.0 + epoch
             return super().order(dataset, epoch, rng)
+
+        def optimizer(self, model, config):
+            return [{"params": model[0].parameters(), "lr": 0.1}, {"params": model[2].parameters()}]
 
         def loss(self, model, batch):
             return F.mse_loss(model(batch[0]), self.scale * batch[1])

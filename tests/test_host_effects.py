@@ -16,6 +16,7 @@ from raytrain.engine.host_effects import layout, nothing_frozen, task_marks
 def task():
     task = Regression()
     task.step, task.calls, task.seen, task.rng = 0, 0, [], np.random.default_rng()
+    task.total = torch.zeros(())
     return task
 
 
@@ -29,6 +30,8 @@ def task():
         (lambda task, model: task.rng.random(), r"draws from self\.rng"),
         (lambda task, model: setattr(task, "calls", task.calls + 1), r"changes self\.calls"),
         (lambda task, model: task.seen.append(1), r"changes self\.seen"),
+        (lambda task, model: task.total.add_(1), r"changes self\.total"),
+        (lambda task, model: setattr(model, "cache", torch.ones(1)), r"changes model\.cache"),
         (lambda task, model: setattr(model, "momentum", 0.5), r"changes model\.momentum"),
         (
             lambda task, model: setattr(model, "running_var", model.running_var * 2),
@@ -43,13 +46,14 @@ def test_what_depends_on_the_host_is_refused(task, effect, message):
     assert type(task) is Regression
 
 
-def test_only_what_the_loss_reads_makes_a_recording_stale(task):
-    with nothing_frozen(task, nn.Linear(1, 1)) as read:
-        assert task.width == 8
+def test_only_what_the_loss_reads_makes_a_recording_stale():
+    task, model = type("Scaled", (Regression,), {"scale": 1})(), nn.BatchNorm1d(2)
+    with nothing_frozen(task, model) as read:
+        model(torch.eye(2) * task.scale)
     before = task_marks(task, read)
     task.calls = 1
     assert task_marks(task, read) == before
-    task.width = 9
+    task.scale = 2
     assert task_marks(task, read) != before
 
 

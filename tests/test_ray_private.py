@@ -38,6 +38,15 @@ def test_the_methods_that_are_overridden_are_still_the_ones_called():
     assert "callback.on_controller_start_worker_group(" in controller
 
 
+def test_node_types_are_read_from_the_autoscalers_record(monkeypatch):
+    from ray.core.generated.autoscaler_pb2 import ClusterConfig
+
+    kinds = [{"resources": {"CPU": 8, "GPU": 1}, "max_count": -1}, {"resources": {"GPU": 4}}]
+    record = ClusterConfig(node_group_configs=kinds)
+    monkeypatch.setattr(ray._private.state.state, "get_cluster_config", lambda: record)
+    assert private.node_types() == [{"CPU": 8, "GPU": 1}]
+
+
 class Curious(Regression):
     def __init__(self, log: str):
         super().__init__()

@@ -26,11 +26,20 @@ def test_fractions_share_a_gpu_and_never_straddle_two():
 
 
 def test_gpu_nodes_that_are_scaled_to_zero_are_waited_for():
-    cluster = Capacity([HEAD], limits={"CPU": 68, "GPU": 8})
-    assert placed(cluster)[:2] == (1, 1)
+    cluster = Capacity([HEAD], limits={"CPU": 68, "GPU": 8}, node_types=[HEAD, GPU_NODE])
+    assert placed(cluster)[:3] == (1, 1, 7)
     assert placed(cluster, sweep=True, workers=2, gpu_type="A100")[3] == 4
     with pytest.raises(InputError, match="workers=9 does not fit"):
         placed(cluster, workers=9)
+
+
+def test_a_range_of_workers():
+    cluster = Capacity([HEAD, GPU_NODE])
+    assert placed(cluster, workers=(2, 16))[0] == (2, 16)
+    assert placed(cluster, workers=(2, 16), batch_size=10, micro_batch_size=4)[0] == (2, 3)
+    assert placed(cluster, sweep=True, workers=(2, 16)) == (2, 1, 7, 2)
+    assert placed(Capacity([GPU_NODE], embedded=True), workers=(2, 16))[0] == 4
+    assert placed(cluster, compile="graph")[0] == 1
 
 
 def test_one_machine():

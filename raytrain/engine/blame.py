@@ -27,7 +27,7 @@ def tagged_errors(rank: int) -> Iterator[None]:
 
 def is_out_of_memory(error: BaseException) -> bool:
     # Only the GPU's caching allocator has an error class of its own.
-    signs = ("can't allocate memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+    signs = ("can't allocate memory", "out of memory", "_STATUS_ALLOC_FAILED")
     if isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs):
         return True
     return isinstance(error, torch.OutOfMemoryError | MemoryError)

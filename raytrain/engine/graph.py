@@ -44,6 +44,7 @@ class GraphedLearner(Learner):
                 "after_step() and a torch optimizer run on the host. Leave out after_step(), and "
                 "return parameter groups from optimizer()."
             )
+        self._own_update = False  # parameter groups draw nothing, and a recording cannot seed
         self._stream = torch.cuda.Stream(group.device)
         self._rate = torch.zeros((), device=group.device)
         self._graphs: list[torch.cuda.CUDAGraph] = []
@@ -92,8 +93,7 @@ class GraphedLearner(Learner):
     def _record(self, step: int, loaded: Loaded) -> None:
         self._graphs, self._replays = [], 0
         self._rehearse(step, loaded)  # compiles, and fills whatever caches the model keeps
-        with self._uncompiled(), nothing_frozen(self._task, self.model) as self._read:
-            self._rehearse(step, loaded, refuse_waits=True)
+        self._rehearse(step, loaded, watched=True)
 
         batches = [map_tensors(torch.clone, batch) for _, batch in loaded]
         self._inputs = [tensors_in(batch) for batch in batches]
@@ -116,7 +116,7 @@ class GraphedLearner(Learner):
         self._task_marks = task_marks(self._task, self._read)
         self._model_marks = model_marks(self.model)
 
-    def _rehearse(self, step: int, loaded: Loaded, refuse_waits: bool = False) -> Outcome:
+    def _rehearse(self, step: int, loaded: Loaded, watched: bool = False) -> Outcome:
         """On the recording's stream, to which autograd ties whatever outlives a pass."""
         working = torch.cuda.current_stream()
         self._stream.wait_stream(working)
@@ -125,7 +125,7 @@ class GraphedLearner(Learner):
             terms = []
             for piece, batch in loaded:
                 self._seed(step, piece)
-                with _no_waiting() if refuse_waits else contextlib.nullcontext():
+                with self._watched() if watched else contextlib.nullcontext():
                     own = map_tensors(torch.clone, batch)
                     terms.append((piece.number, self._accumulate(piece, own, last=True)))
             with torch.no_grad():
@@ -135,10 +135,15 @@ class GraphedLearner(Learner):
         working.wait_stream(self._stream)
         return Outcome(terms, norm)
 
-    def _uncompiled(self) -> contextlib.AbstractContextManager[Any]:
-        if self._config.compile == "both":
-            return torch.compiler.set_stance("force_eager")
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self._config.compile == "both":  # compiled code would not show what it reads
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            read = stack.enter_context(nothing_frozen(self._task, self.model))
+            stack.enter_context(_no_waiting())
+            yield
+        self._read |= read
 
     def _compare(self, step: int, expected: Outcome, outcome: Outcome) -> None:
         # Kernels that add in no fixed order differ a little from run to run.

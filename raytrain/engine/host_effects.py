@@ -1,6 +1,7 @@
 """Finding what a recorded step would hold still: all that the host decides."""
 
 import contextlib
+import inspect
 import random
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from raytrain.engine.nested import map_tensors
 from raytrain.errors import InputError
 from raytrain.task import Task
 
+_PLAIN = int | float | str | torch.Tensor
 _GENERATORS = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
 
 
@@ -26,16 +28,16 @@ def refusal(reason: str) -> InputError:
 @contextlib.contextmanager
 def nothing_frozen(task: Task, model: nn.Module) -> Iterator[set[str]]:
     """Refuses a block that depends on the host. Yields the task's attributes that it reads."""
-    before = _host_random_state(), task_marks(task, set(vars(task))), model_marks(model)
+    before = _host_random_state(), task_marks(task, _data_names(task)), model_marks(model)
     with _attributes_read(task) as read:
         yield read
-    read &= {"step", *vars(task)}
+    read &= _data_names(task)
     if "step" in read:
         raise refusal(
             "loss() reads self.step, which would stay as it was when the graph was recorded. "
             "Put what depends on it in the batch, as a tensor, in collate()."
         )
-    drawn_from = [name for name in read if isinstance(vars(task)[name], _GENERATORS)]
+    drawn_from = [name for name in read if isinstance(getattr(task, name), _GENERATORS)]
     if drawn_from or _host_random_state() != before[0]:
         source = f"self.{drawn_from[0]}" if drawn_from else "a generator on the host"
         raise refusal(
@@ -46,23 +48,32 @@ def nothing_frozen(task: Task, model: nn.Module) -> Iterator[set[str]]:
     for name, mark in {**task_marks(task, read), **model_marks(model)}.items():
         if earlier.get(name) != mark:
             raise refusal(
-                f"loss() changes {name} on the host, which a replay would not. "
-                "Keep it in a buffer of the model, and change that in place."
+                f"loss() changes {name}, which only a buffer may do under replay. "
+                "Keep it in a persistent buffer of the model, and change that in place."
             )
 
 
 def task_marks(task: Task, names: set[str]) -> dict[str, Any]:
     """Values that differ once a recording that used these attributes is out of date."""
-    return {f"self.{name}": _mark(vars(task).get(name)) for name in names}
+    return {f"self.{name}": _mark(getattr(task, name, None)) for name in names}
 
 
 def model_marks(model: nn.Module) -> dict[str, Any]:
+    """The model's state may change in place: a replay does the same, and a rehearsal undoes it."""
+    state = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
     marks: dict[str, Any] = {}
-    for path, module in model.named_modules(prefix="model", remove_duplicate=False):
-        numbers = {k: v for k, v in vars(module).items() if isinstance(v, int | float | str)}
+    for path, module in model.named_modules(prefix="model"):
+        plain = [(k, v) for k, v in vars(module).items() if isinstance(v, _PLAIN)]
         tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-        marks |= {f"{path}.{name}": _mark(value) for name, value in (*numbers.items(), *tensors)}
+        for name, value in (*plain, *tensors):
+            marks[f"{path}.{name}"] = _mark(value)[:2] if id(value) in state else _mark(value)
     return marks
+
+
+def _data_names(task: Task) -> set[str]:
+    """Its attributes and its class's, without the methods and properties."""
+    static = ((name, inspect.getattr_static(task, name)) for name in dir(task))
+    return {name for name, value in static if name[:2] != "__" and not hasattr(value, "__get__")}
 
 
 def layout(batch: Any) -> str:
@@ -72,7 +83,7 @@ def layout(batch: Any) -> str:
 
 def _mark(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.data_ptr(), value.requires_grad, value.is_cpu and value._version
+        return value.data_ptr(), value.requires_grad, value.is_inference() or value._version
     if isinstance(value, Mapping | list | set):
         items = value.values() if isinstance(value, Mapping) else value
         return len(value) if len(value) > 32 else [_mark(item) for item in items]

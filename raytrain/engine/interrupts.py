@@ -28,7 +28,7 @@ class Interrupts(contextlib.AbstractContextManager["Interrupts"]):
     def __exit__(self, kind: Any, *exception: Any) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
-        if self.caught and not (kind and issubclass(kind, KeyboardInterrupt)):
+        if self.caught and kind is None:  # an error may say that the checkpoint has failed
             raise self.caught
 
     def _handle(self, number: int, frame: Any) -> None:

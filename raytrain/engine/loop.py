@@ -62,7 +62,7 @@ class Training:
     ) -> None:
         self.folder, self._bench, self._task = folder, bench, bench.task
         self._group, self._pulse, self._leads = bench.group, bench.group.pulse, not bench.group.rank
-        self._pulse.phase = "starting"
+        self._pulse.phase, self._pulse.run = "starting", folder.name
         self.log = self._pulse.log = Log(folder, echo) if self._leads else lambda message: None
         self.warnings: list[str] = []
 
@@ -131,9 +131,8 @@ class Training:
         """The score of the present weights or their best average. It leaves no trace in the run."""
         step, scores = self._evaluated
         if step != self.step and self.config.metric.startswith("val/"):
-            self._pulse.phase = "evaluating"
-            with self._halving(), float32_products(self.config, self._group.device):
-                scores = self._evaluator.run()
+            with float32_products(self.config, self._group.device):
+                scores = self._evaluate()
             self.learner.note_evaluation()
         elif step != self.step:
             scores = {None: self._meter.means()}
@@ -174,7 +173,6 @@ class Training:
         with contextlib.ExitStack() as stack:
             if self._leads:
                 stack.callback(self._recorder.finish)
-            stack.enter_context(self._halving())
             stack.enter_context(float32_products(self.config, self._group.device))
             if self.config.profile:
                 tracer = step_tracer(
@@ -189,10 +187,11 @@ class Training:
     ) -> None:
         began, pulse = time.monotonic(), self._pulse
         pulse.phase = "warming" if self.step == pulse.first_step else "training"
-        for step in range(self.step, pause):
-            self._meter.add(self.learner.step(step, batches))
-            pulse.step = step + 1
-            after_step()
+        with self._halving():
+            for step in range(self.step, pause):
+                self._meter.add(self.learner.step(step, batches))
+                pulse.step = step + 1
+                after_step()
         self._meter.collect()
         self._pace.add(pause - self.step, time.monotonic() - began)
         self.step, pulse.phase = pause, "training"
@@ -219,6 +218,11 @@ class Training:
         self._group.barrier()  # or the others would wait in a step's collective, which times out
         self.saved_step = self.step
 
+    def _evaluate(self) -> Scores:
+        self._pulse.phase = "evaluating"
+        with self._halving():
+            return self._evaluator.run()
+
     def _warn(self, message: str) -> None:
         self.warnings.append(message)
         self.log(message)
@@ -229,8 +233,7 @@ class Training:
         metrics["train/lr"] = self.learner.optimizer.rates[0] * rate_factor(config, self.step - 1)
         headline = {}
         if evaluating:
-            self._pulse.phase = "evaluating"
-            scores = self._evaluator.run()
+            scores = self._evaluate()
             metrics |= flatten(scores)
             if config.metric.startswith("train/"):
                 if config.metric not in metrics and not self.diverged:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import traceback
 from collections.abc import Callable, Iterator
 
 from raytrain.config import Config
@@ -10,7 +11,7 @@ from raytrain.engine.group import Group
 from raytrain.engine.stream import largest_micro_batch
 from raytrain.errors import Regroup, WorkerError
 from raytrain.store.folder import Folder
-from raytrain.store.memory import remember_size, remembered_size
+from raytrain.store.memory import MEMORY, remember_size, remembered_size
 
 
 def within_memory(
@@ -31,11 +32,14 @@ def halving_on_exhaustion(
     try:
         yield
     except Exception as error:
-        if not is_out_of_memory(error):
+        # metrics() is given a whole set, whatever the batches were.
+        in_metrics = any(f.name == "metrics" for f in traceback.extract_tb(error.__traceback__))
+        if in_metrics or not is_out_of_memory(error):
             raise
         size = largest_micro_batch(config, group.size)
         what = f"Rank {group.rank} ran out of memory with micro-batches of {size}"
         if size == 1:
+            folder.delete(MEMORY)  # the size was not the cause
             fix = "which cannot shrink. Use a smaller model, shorter examples or fewer averages."
         elif not config.check_split:
             fix = (

@@ -62,12 +62,15 @@ def float32_products(config: Config, device: torch.device) -> Iterator[None]:
     if device.type != "cuda" or config.precision == "bf16":
         yield
         return
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
-    with contextlib.ExitStack() as stack:
-        for backend in backends:
-            stack.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
-            backend.allow_tf32 = config.precision == "tf32"
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    # Only the newer names can always be read, and only the older ones set both.
+    newer: list[Any] = [matmul, cudnn.conv]  # type: ignore[attr-defined]
+    before = [backend.fp32_precision == "tf32" for backend in newer]
+    matmul.allow_tf32 = cudnn.allow_tf32 = config.precision == "tf32"
+    try:
         yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
 
 
 def _meant_for_eval(module: nn.Module) -> Iterator[nn.Module]:

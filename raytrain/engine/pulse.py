@@ -14,6 +14,7 @@ Order = Literal["save", "regroup", "stop"]
 class Pulse:
     """Another thread, or a signal handler, sets the order and reads the rest."""
 
+    run: str = ""
     phase: Phase = "starting"
     step: int = 0
     batches: int = 0

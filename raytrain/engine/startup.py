@@ -133,7 +133,8 @@ def check_split(
     log: Callable[[str], None],
 ) -> None:
     """Refuse to split a batch whose loss would change. If the run splits none, point it out."""
-    splits = micro_batch_count(config, bench.group.size) > 1
+    most = config.workers[1] if isinstance(config.workers, tuple) else bench.group.size
+    splits = micro_batch_count(config, most) > 1
     if not config.check_split or ("split", splits) in bench.checks_passed:
         return
     if finding := split_check.split_dependence(bench, model, autocast, config):

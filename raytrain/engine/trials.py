@@ -1,5 +1,6 @@
 """Training one stretch of a sweep's trial after another, in one process."""
 
+import contextlib
 import gc
 import math
 import time
@@ -18,9 +19,10 @@ from raytrain.engine.process import torch_settings
 from raytrain.engine.schedule import rung_step
 from raytrain.engine.seeds import derive
 from raytrain.engine.workbench import Workbench
-from raytrain.errors import InputError, RaytrainError, Regroup
+from raytrain.errors import InputError, RaytrainError, Regroup, StorageError
 from raytrain.recipe import identity_of, make_task
 from raytrain.store.folder import Folder
+from raytrain.store.manifests import committed_steps
 from raytrain.store.memory import MEMORY
 from raytrain.store.trials import trial_folder
 
@@ -56,11 +58,13 @@ class TrialWorker:
             with tagged_errors(self._group.rank):
                 return self._run(job)
         except Regroup:
-            self._kin(job).write(MEMORY, trial_folder(self._folder, job.trial).read(MEMORY))
+            self._pass_on_memory_limit(job)
             if not alone:
                 raise
         except RaytrainError as error:
             report = Report.failure(error)
+            with contextlib.suppress(StorageError):
+                self._pass_on_memory_limit(job)
         finally:
             self._group.pulse.phase = "idle"
         if alone:
@@ -96,10 +100,16 @@ class TrialWorker:
         bearing = {k: v for k, v in job.settings.items() if k not in _OF_THE_UPDATE}
         return self._folder / f"memory/{derive(sorted(bearing.items())):x}"
 
+    def _pass_on_memory_limit(self, job: Job) -> None:
+        if limit := trial_folder(self._folder, job.trial).read_if_there(MEMORY):
+            self._kin(job).write(MEMORY, limit)
+        else:
+            self._kin(job).delete(MEMORY)
+
     def _take_over_memory_limit(self, job: Job, folder: Folder) -> None:
-        kin = self._kin(job)
-        if self._group.rank == 0 and kin.exists(MEMORY) and not folder.names():
-            folder.write(MEMORY, kin.read(MEMORY))
+        limit = self._group.rank == 0 and self._kin(job).read_if_there(MEMORY)
+        if limit and not folder.exists(MEMORY) and not committed_steps(folder):
+            folder.write(MEMORY, limit)
         self._group.barrier()
 
     def _reset_compiler(self, job: Job, config: Config, bench: Workbench) -> None:

@@ -34,7 +34,7 @@ _ELASTIC = {"RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "10"}
 
 def cluster_capacity() -> Capacity:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return Capacity(nodes, limits=private.autoscaling_limits())
+    return Capacity(nodes, private.autoscaling_limits(), private.node_types())
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@ class Beat(NamedTuple):
     size: int
     name: str
     node: str
+    run: str
     phase: Phase
     step: int
     batches: int
@@ -43,17 +44,26 @@ class Patience:
     def __init__(self, hang_seconds: float | None) -> None:
         self._given = hang_seconds
         self._slowest: dict[Phase, float] = defaultdict(float)
-        self.hangs: Counter[tuple[Phase, int]] = Counter()
+        self._hangs: Counter[tuple[str, Phase, int]] = Counter()
 
     def learn(self, phase: Phase, seconds: float) -> None:
         self._slowest[phase] = max(self._slowest[phase], seconds)
 
-    def limit(self, phase: Phase, step: int) -> float:
+    def count_hang(self, beat: Beat) -> int:
+        """Returns how often this place has hung."""
+        self._hangs[beat.run, beat.phase, beat.step] += 1
+        return self._hangs[beat.run, beat.phase, beat.step]
+
+    def limit(self, beat: Beat) -> float:
+        phase = beat.phase
         usual = _USUAL_SECONDS.get(phase, _OTHER_SECONDS)
+        if self._given and phase in ("starting", "saving"):
+            return max(self._given, usual)
         if self._given:
-            return max(self._given, usual) if phase in ("starting", "saving") else self._given
+            return self._given * (_TIMES_THE_SLOWEST if phase == "warming" else 1)
         # What stood still here before may only have been slow.
-        return max(usual, _TIMES_THE_SLOWEST * self._slowest[phase]) * 2 ** self.hangs[phase, step]
+        hangs = self._hangs[beat.run, phase, beat.step]
+        return max(usual, _TIMES_THE_SLOWEST * self._slowest[phase]) * 2**hangs
 
 
 class Attempt:
@@ -89,7 +99,7 @@ class Attempt:
         silent = self.silences(now)
         # On a GPU the others run on into their next step before they have to wait.
         beat = min(busy, key=lambda b: (b.rank not in silent, b.waiting, b.step, b.rank))
-        if (seconds := now - self._moved_at) < self._patience.limit(beat.phase, beat.step):
+        if (seconds := now - self._moved_at) < self._patience.limit(beat):
             return None
         text = f"Rank {beat.name} has stood still for {seconds:.0f} s "
         text += _DOING[beat.phase].format(beat.step)

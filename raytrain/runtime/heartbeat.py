@@ -45,7 +45,7 @@ def beating(line: Line, rank: int, size: int) -> Iterator[Pulse]:
 
     def send(*stack: Any) -> None:
         place = pulse.phase, pulse.step, pulse.batches
-        beat = Beat(attempt, rank, size, name, node, *place, pulse.first_step, *stack)
+        beat = Beat(attempt, rank, size, name, node, pulse.run, *place, pulse.first_step, *stack)
         # Training must not depend on the tower, nor a busy tower be sent more.
         with contextlib.suppress(ray.exceptions.RayError, StorageError):
             order, lines = ray.get(line.tower.beat.remote(line.group, beat, actor), timeout=10)

@@ -18,7 +18,7 @@ class Mailbox:
         self._idle: dict[str, asyncio.Future[Job | None]] = {}
         self._busy: dict[str, Job] = {}
         self._last_trial: dict[str, int] = {}
-        self._losses: Counter[int] = Counter()
+        self._losses: Counter[tuple[int, int]] = Counter()
         self._gone: set[str] = set()
         self._most_groups = math.inf
         self._closed = False
@@ -44,14 +44,22 @@ class Mailbox:
         self._dispatch()
         return await turn
 
-    async def group_ended(self, group: str, report: Report, lost: bool, planned: bool) -> bool:
-        """Fail or requeue the group's job. Returns whether it had ever asked for one."""
+    async def trial_of(self, group: str) -> int | None:
+        return self._busy[group].trial if group in self._busy else None
+
+    async def group_ended(
+        self, group: str, report: Report, lost: bool, planned: bool, saved: int
+    ) -> bool:
+        """Fail or requeue the group's job. Returns whether it had ever asked for one.
+
+        Only losses since the trial's newest checkpoint, of step `saved`, count against it.
+        """
         self._gone.add(group)
         if turn := self._idle.pop(group, None):
             turn.set_result(None)
         job = self._busy.get(group)
-        if job and (planned or (lost and self._losses[job.trial] < self._max_failures)):
-            self._losses[job.trial] += lost
+        if job and (planned or (lost and self._losses[job.trial, saved] < self._max_failures)):
+            self._losses[job.trial, saved] += lost
             self._queue.insert(0, self._busy.pop(group)._replace(step=None))
             self._dispatch()
         else:

@@ -23,6 +23,8 @@ from raytrain.runtime.tower import Supervisor
 from raytrain.runtime.trainer import Launch, WaitingNotice, end
 from raytrain.runtime.worker import Origin, joined_group
 from raytrain.store.folder import Folder
+from raytrain.store.manifests import committed_steps
+from raytrain.store.trials import trial_folder
 
 _SECONDS_BETWEEN_LOOKS = 2.0
 _MOST_FALSE_STARTS = 3
@@ -103,7 +105,10 @@ class Pool:
         if error is None:  # it was no longer needed
             return
         lost, planned = isinstance(error, WorkersLost), isinstance(error, Regroup)
-        if ray.get(self.mailbox.group_ended.remote(name, Report.failure(error), lost, planned)):
+        trial = ray.get(self.mailbox.trial_of.remote(name))
+        saved = [] if trial is None else committed_steps(trial_folder(self._folder, trial))
+        facts = Report.failure(error), lost, planned, max(saved, default=0)
+        if ray.get(self.mailbox.group_ended.remote(name, *facts)):
             self._false_starts = 0
             return
         self._false_starts += 1

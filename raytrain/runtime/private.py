@@ -28,6 +28,7 @@ NAMES = {
     "token_loader": "ray._raylet:AuthenticationTokenLoader",
     "cpu_count": "ray._private.utils:get_num_cpus",
     "limits": "ray._private.state:state.get_max_resources_from_cluster_config",
+    "cluster_config": "ray._private.state:state.get_cluster_config",
     "report_logger": f"{_TRAIN}.execution.context:logger",
     "controller": f"{_TRAIN}.execution.controller:TrainController",
     "datasets": f"{_TRAIN}.callbacks:DatasetsCallback",
@@ -102,6 +103,13 @@ def autoscaling_limits() -> dict[str, float] | None:
     """The most that the cluster can grow to, or None if it has no autoscaler."""
     limits = lookup(NAMES["limits"])
     return limits() if limits else None
+
+
+def node_types() -> list[dict[str, float]]:
+    """The resources of each kind of node that an autoscaler may start."""
+    read = lookup(NAMES["cluster_config"])
+    config = read() if read else None
+    return [dict(g.resources) for g in config.node_group_configs if g.max_count] if config else []
 
 
 def free_resources() -> dict[str, dict[str, float]]:

@@ -1,6 +1,7 @@
 """How many workers, with how many CPUs and GPUs each, and how many groups of them fit."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from raytrain.config import Config
@@ -15,6 +16,8 @@ class Capacity:
     """The resources of each node that is up."""
     limits: dict[str, float] | None = None
     """The totals that an autoscaler may grow the cluster to."""
+    node_types: Sequence[dict[str, float]] = ()
+    """Those that it may start."""
     embedded: bool = False
 
     def total(self, resource: str) -> float:
@@ -86,7 +89,8 @@ def place(config: Config, capacity: Capacity, sweep: bool) -> Config:
 
 def _usual_cpus(config: Config, capacity: Capacity, sweep: bool) -> float:
     if gpus := config.gpus_per_worker:
-        ratios = [node.get("CPU", 0) / node["GPU"] for node in capacity.nodes if node.get("GPU")]
+        kinds = [*capacity.nodes, *(kind for kind in capacity.node_types if "CPU" in kind)]
+        ratios = [node.get("CPU", 0) / node["GPU"] for node in kinds if node.get("GPU")]
         per_gpu = min([*ratios, _MOST_CPUS_PER_GPU + 1]) if ratios else 1
         # One CPU for each GPU stays free for whatever else runs on the node.
         return _round_down((per_gpu - 1 if per_gpu >= 2 else per_gpu) * gpus) or 0.01

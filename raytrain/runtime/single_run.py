@@ -24,17 +24,15 @@ def train_on_ray(task: Task, config: Config, folder: Folder) -> None:
     with cluster.placed(config, sweep=False) as (config, capacity):
         work = functools.partial(_work, recipe, config, origin)
         try:
-            with Supervisor(config.hang_seconds, log) as supervisor, Interrupts() as interrupts:
-                error = _supervise(
-                    work, config, folder, capacity.embedded, supervisor, interrupts, follow
-                )
-        finally:
-            follow()
-            private.drop_pruned_checkpoints(folder)
-    if error:
-        with contextlib.suppress(StorageError):
-            log(f"Failed: {error}")
-        raise error
+            with contextlib.ExitStack() as stack:
+                stack.callback(private.drop_pruned_checkpoints, folder)
+                stack.callback(follow)
+                supervisor = stack.enter_context(Supervisor(config.hang_seconds, log))
+                _supervise(work, config, folder, capacity.embedded, supervisor, follow)
+        except RaytrainError as error:
+            with contextlib.suppress(StorageError):
+                log(f"Failed: {error}")
+            raise
 
 
 def _supervise(
@@ -43,26 +41,29 @@ def _supervise(
     folder: Folder,
     embedded: bool,
     supervisor: Supervisor,
-    interrupts: Interrupts,
     follow: Follower,
-) -> RaytrainError | None:
+) -> None:
     # Not at the top: an embedded Ray loads Ray Train while its own processes start.
     from raytrain.runtime.trainer import Launch, WaitingNotice, end
 
-    launch = Launch(work, config, folder, embedded, supervisor, restarts=True)
-    notice, turns = WaitingNotice(config), 0
-    try:
-        while wait([launch.done], timeout=0.1).not_done:
-            if interrupts.caught and not supervisor.stop():
-                return None
-            supervisor.poll()
-            if (turns := turns + 1) % (2 if folder.is_local else 20) == 0:
-                follow()
-            if notice.due() and not (follow.has_shown or embedded):
-                show(f"{notice.text}\n")
-    finally:
-        end([launch])
-    return launch.done.result()
+    with Interrupts() as interrupts:
+        launch = Launch(work, config, folder, embedded, supervisor, restarts=True)
+        notice, turns, saving = WaitingNotice(config), 0, False
+        try:
+            while wait([launch.done], timeout=0.1).not_done:
+                if interrupts.caught and supervisor.stop():
+                    saving = True
+                elif interrupts.caught and wait([launch.done], 3 * saving).not_done:
+                    return  # after a moment to hear whether the save has failed
+                supervisor.poll()
+                if (turns := turns + 1) % (2 if folder.is_local else 20) == 0:
+                    follow()
+                if notice.due() and not (follow.has_shown or embedded):
+                    show(f"{notice.text}\n")
+        finally:
+            end([launch])
+        if error := launch.done.result():
+            raise error
 
 
 def _work(recipe: Recipe, config: Config, origin: Origin, line: Line) -> None:

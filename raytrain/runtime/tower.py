@@ -79,8 +79,8 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         """Tell all workers to save and end. Returns whether any has work to save."""
         try:
             return ray.get(self._tower.stop.remote(), timeout=2)
-        except ray.exceptions.RayError:
-            return False
+        except ray.exceptions.RayError as error:
+            return isinstance(error, ray.exceptions.GetTimeoutError)  # it is only busy
 
     def _pass_on(self, notes: list[str]) -> None:
         for note in notes:

@@ -137,11 +137,11 @@ class Watch:
         if not (hang := attempt.hang(now)):
             return None
         beat, text = hang
-        if beat.phase == "starting":  # a download may take hours, and there is nothing to go by
+        # A download may take hours, and there is nothing to go by.
+        if beat.phase == "starting" and beat.rank not in attempt.silences(now):
             self._say_once(text, key="starting")
             return None
-        self._patience.hangs[beat.phase, beat.step] += 1
-        if self._patience.hangs[beat.phase, beat.step] < _MOST_HANGS_IN_ONE_PLACE:
+        if self._patience.count_hang(beat) < _MOST_HANGS_IN_ONE_PLACE:
             return Verdict(text)
         advice = "It hangs there every time. If it is only slow, raise hang_seconds."
         return Verdict(f"{text}\n{advice}", hopeless=True)
