@@ -24,7 +24,14 @@ from raytrain.errors import InputError, did_you_mean
 from raytrain.settings_input import Word
 from raytrain.task import Task, check_attributes, defines
 
-BUILT_IN = {"digits": "raytrain.tasks.digits:Digits"}
+BUILT_IN = {
+    "digits": "raytrain.tasks.digits:Digits",
+    "captioning": "raytrain.tasks.images:Captioning",
+    "image-classification": "raytrain.tasks.images:ImageClassification",
+    "text-classification": "raytrain.tasks.text:TextClassification",
+    "token-classification": "raytrain.tasks.text:TokenClassification",
+    "seq2seq": "raytrain.tasks.text:Seq2Seq",
+}
 UNSAVED = "could_not_be_saved"
 _FILE_PREFIX = "raytrain_task_"
 file_being_imported: ContextVar[str | None] = ContextVar("file_being_imported", default=None)

@@ -28,6 +28,9 @@ class Task:
     defaults: ClassVar[Mapping[str, Any]] = {}
     """The task's usual settings and its deciding metric. Any other source overrides them."""
 
+    constant_state: ClassVar[bool] = False
+    """Says that training never changes `state_dict()`, as with label names. Data loads faster."""
+
     step: int = 0
     """Optimizer steps done so far."""
     config: Config
@@ -143,4 +146,4 @@ def defines(task: Task | type[Task], method: str) -> bool:
 
 def changes_in_training(task: Task) -> bool:
     """Whether a copy of the task, or of its data, might fall behind the original."""
-    return defines(task, "after_step") or defines(task, "state_dict")
+    return defines(task, "after_step") or (defines(task, "state_dict") and not task.constant_state)
