@@ -15,6 +15,7 @@ from raytrain.task import Task
 if TYPE_CHECKING:
     from raytrain.api import fit, tune
     from raytrain.config import Config
+    from raytrain.inference import evaluate, predict
     from raytrain.results import Run, Sweep, load
     from raytrain.tables.parquet import ParquetDataset
 
@@ -29,8 +30,10 @@ __all__ = [
     "Sweep",
     "Task",
     "WorkerError",
+    "evaluate",
     "fit",
     "load",
+    "predict",
     "tune",
 ]
 
@@ -38,6 +41,8 @@ __all__ = [
 _LAZY = {
     "fit": "api",
     "tune": "api",
+    "evaluate": "inference",
+    "predict": "inference",
     "Config": "config",
     "ParquetDataset": "tables.parquet",
     "Run": "results",

@@ -1,7 +1,6 @@
 """`fit` and `tune`. Whatever can be refused is refused before torch or Ray is loaded."""
 
 import contextlib
-import os
 import secrets
 import shlex
 import sys
@@ -11,7 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from raytrain.config import Config, SweepConfig, overlay, split_settings, validate
 from raytrain.errors import DivergedError, InputError
-from raytrain.recipe import defaults_of, file_being_imported, identity_of, in_job_folder, make_task
+from raytrain.recipe import (
+    defaults_of,
+    file_being_imported,
+    identity_of,
+    in_job_folder,
+    lasting_place,
+    make_task,
+)
 from raytrain.task import Task
 
 if TYPE_CHECKING:
@@ -114,12 +120,9 @@ def _read(task: Any, settings: Mapping[str, Any]) -> tuple[Task, set[str], Confi
 def _locate(task: Task, config: Config) -> tuple[Config, "Folder"]:
     from raytrain.store.folder import Folder
 
-    storage = os.path.expanduser(config.storage)
-    if "://" not in storage and in_job_folder():
-        storage = os.path.join(os.path.expanduser("~/ray_results"), storage)
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     name = config.name or f"{type(task).__name__.lower()}-{stamp}"
-    root = Folder(storage)
+    root = Folder(lasting_place(config.storage))
     (root / name).probe()
     if config.init_from and "://" not in config.init_from and not in_job_folder():
         config = config.replace(init_from=Folder(config.init_from).location)

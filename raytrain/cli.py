@@ -58,6 +58,25 @@ def tune(*words: Words) -> None:
     print(describe_sweep(sweep))
 
 
+_SCORING_HELP = """Settings:
+  split=test              The split to run over.
+  task.KEY=VALUE          Other settings for the task, such as task.data.
+  workers=...             And the other settings of fit that say where and how it runs."""
+
+
+@app.command(name="eval", help_epilogue=_SCORING_HELP)
+def evaluate(run: str, /, *words: Words) -> None:
+    """Score a run's or a sweep's best weights, as in: raytrain eval RUN split=test"""
+    for name, value in raytrain.evaluate(run, **parse_words(words, _read)).items():
+        print(f"{name}  {value:.6g}")
+
+
+@app.command(help_epilogue=f"{_SCORING_HELP}\n  out=FILE                A .parquet or .jsonl file.")
+def predict(run: str, /, *words: Words) -> None:
+    """Write each example's prediction, as in: raytrain predict RUN out=predictions.jsonl"""
+    print(raytrain.predict(run, **parse_words(words, _read)))
+
+
 def _task_and_settings(words: tuple[str, ...]) -> tuple[str, dict[str, Any]]:
     settings = parse_words(words, _read)
     if not isinstance(task := settings.pop("task", None), str):

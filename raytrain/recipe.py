@@ -70,16 +70,32 @@ def recipe_for(task: Task) -> Recipe:
             f"{cls.__name__} cannot be sent to workers: {error}. Open files, locks and "
             "connections in setup(), not in the constructor or in a global."
         ) from None
-    by_file = source is not None and cls.__module__.startswith(("__main__", _FILE_PREFIX))
-    path = (os.path.relpath if in_job_folder() else os.path.abspath)(file or ".")
-    reference = f"{path if by_file else cls.__module__}:{cls.__qualname__}"
     return Recipe(
-        reference=next((k for k, v in BUILT_IN.items() if v == reference), reference),
+        reference=_reference(cls),
         identity=identity_of(task),
         defaults=defaults_of(task),
         pickled=pickled,
         module=(cls.__module__, file, source) if source and cls.__module__ != "__main__" else None,
     )
+
+
+def _reference(cls: type[Task]) -> str:
+    for name, built_in in BUILT_IN.items():
+        package, _, class_name = built_in.partition(":")
+        if cls.__name__ == class_name and f"{cls.__module__}.".startswith(f"{package}."):
+            return name
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    is_script = cls.__module__.startswith(("__main__", _FILE_PREFIX))
+    if not (is_script and file.endswith(".py") and os.path.isfile(file)):
+        return f"{cls.__module__}:{cls.__qualname__}"
+    return f"{(os.path.relpath if in_job_folder() else os.path.abspath)(file)}:{cls.__qualname__}"
+
+
+def lasting_place(location: str) -> str:
+    """In a job, a relative path goes under ~/ray_results."""
+    if "://" in location or not in_job_folder():
+        return location
+    return os.path.join(os.path.expanduser("~/ray_results"), os.path.expanduser(location))
 
 
 def in_job_folder() -> bool:
@@ -101,8 +117,46 @@ def identity_of(task: Task) -> dict[str, Any]:
     except (OSError, TypeError):  # a notebook cell has no file, but its methods have code
         codes = [f.__code__ for f in vars(cls).values() if inspect.isfunction(f)]
         source = _describe([(code.co_code, code.co_consts) for code in codes]).encode()
-    stored = public_values(json.loads(json.dumps(settings, default=_describe, skipkeys=True)))
-    return {"class": cls.__name__, "settings": stored, "source": xxhash.xxh3_64_hexdigest(source)}
+    return {
+        "class": cls.__name__,
+        "reference": _reference(cls),
+        "settings": _as_json(settings),
+        "opaque": [name for name, value in arguments_of(task).items() if _is_opaque(value)],
+        "source": xxhash.xxh3_64_hexdigest(source),
+    }
+
+
+def stored_task(identity: Mapping[str, Any], task: Any, settings: Mapping[str, Any]) -> Task:
+    """A run's task, with these settings changed. An instance that is given keeps its own."""
+    if isinstance(task, Task):
+        return make_task(task, settings)
+    try:
+        cls = _find(task or identity.get("reference", "")) if not isinstance(task, type) else task
+    except InputError as error:
+        if task:
+            raise
+        raise InputError(
+            f"Cannot find the run's task, {identity['class']}. Give the task after the run. {error}"
+        ) from None
+    known = _parameters(cls)
+    defaults = _as_json({name: p.default for name, p in known.items()})
+    given = {k: v for k, v in identity["settings"].items() if k in known and v != defaults[k]}
+    for name in given.keys() & identity.get("opaque", ()):
+        given[name] = {UNSAVED: given[name]}
+    return make_task(cls, given | dict(settings))
+
+
+def _as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return public_values(json.loads(json.dumps(settings, default=_describe, skipkeys=True)))
+
+
+def _is_opaque(value: Any) -> bool:
+    """Whether JSON can only describe it."""
+    try:
+        json.dumps(value, default=os.fspath)
+    except TypeError:
+        return True
+    return False
 
 
 def _describe(value: Any) -> str:

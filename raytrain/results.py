@@ -32,6 +32,15 @@ def load(path: str | os.PathLike[str]) -> "Run | Sweep":
     raise InputError(f"There is no run or sweep at {folder}: it has neither {RUN} nor {SWEEP}.")
 
 
+def best_run(given: "Run | Sweep | str | os.PathLike[str]") -> "Run":
+    """The run, or the sweep's winner, provided that it has best weights."""
+    found = given if isinstance(given, Run | Sweep) else load(given)
+    run = found.best if isinstance(found, Sweep) else found
+    if run is None or run.best_step is None:
+        raise InputError(f"{found.path} has no best weights yet.")
+    return run
+
+
 def initial_weights(location: str) -> tuple[str, Callable[[], dict[str, Any]]]:
     """What `init_from` names, in words, and a function that reads it."""
     place = Folder(location)
@@ -39,10 +48,7 @@ def initial_weights(location: str) -> tuple[str, Callable[[], dict[str, Any]]]:
         if not place.parent.exists(place.name):
             raise InputError(f"init_from is {place}, but there is no such file.")
         return str(place), partial(_read_safetensors, place)
-    found = load(location)
-    run = found.best if isinstance(found, Sweep) else found
-    if run is None or run.best_step is None:
-        raise InputError(f"init_from is {found.path}, which has no best weights yet.")
+    run = best_run(location)
     return f"step {run.best_step} of {run.path}", run.weights
 
 
@@ -59,12 +65,13 @@ class Run:
     """A run as it was when it was opened."""
 
     def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+        self.folder = folder
         self._record = read_record(folder, RUN)
         newest = next(readable_manifests(folder), None)
         self._summary = newest or self._record.get("pruned") or {"step": 0, "best": None}
         self.path = str(folder)
         self.config = _config_at(folder, self._record)
+        self.task_identity: dict[str, Any] = self._record["task"]
         self.task_settings: dict[str, Any] = self._record["task"]["settings"]
         """The task's constructor arguments."""
         self.step: int = self._summary["step"]
@@ -89,12 +96,12 @@ class Run:
     def weights_path(self) -> str | None:
         """The safetensors file of the best weights. It leaves out unchanged and tied ones."""
         has_file = self.best_step and "files" in self._summary
-        return str(self._folder / best_file(self.best_step or 0)) if has_file else None
+        return str(self.folder / best_file(self.best_step or 0)) if has_file else None
 
     @cached_property
     def history(self) -> pa.Table:
         """Every logged value, in the columns `step`, `name` and `value`."""
-        return read_history(self._folder)
+        return read_history(self.folder)
 
     @cached_property
     def metrics(self) -> dict[str, float]:
@@ -124,7 +131,13 @@ class Run:
                 f"{self.path} has no best weights: {self.config.metric} has had no finite value."
             )
         part = "best" if which == "best" else "model" if ema is None else f"ema_{ema}"
-        return read_parts(self._folder, manifest, [part])[part]
+        return read_parts(self.folder, manifest, [part])[part]
+
+    def task_state(self, device: Any = "cpu") -> dict[str, Any]:
+        """What the task's `state_dict` gave at the newest checkpoint, such as its label names."""
+        from raytrain.store.checkpoints import read_parts
+
+        return read_parts(self.folder, self._manifest(), ["task"], device)["task"]
 
     def _manifest(self) -> Manifest:
         if "parts" in self._summary:

@@ -29,7 +29,10 @@ class Task:
     """The task's usual settings and its deciding metric. Any other source overrides them."""
 
     constant_state: ClassVar[bool] = False
-    """Says that training never changes `state_dict()`, as with label names. Data loads faster."""
+    """Says that training never changes `state_dict()`, as with label names.
+
+    Loader processes can then be used, and a stored run is scored without its training data.
+    """
 
     step: int = 0
     """Optimizer steps done so far."""

@@ -3,22 +3,24 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+from torch import nn
 
 from raytrain.config import Config
+from raytrain.engine.averages import Averages
+from raytrain.engine.flat import Buffers
 from raytrain.engine.loading import BaseSource
 from raytrain.engine.losses import WeightedMeans, read_terms, to_host
-from raytrain.engine.model import eval_mode
+from raytrain.engine.model import Autocast, eval_mode
 from raytrain.engine.nested import map_tensors
 from raytrain.engine.seeds import derive, seed_all
-from raytrain.engine.step import Learner
 from raytrain.engine.stream import Piece, largest_micro_batch
 from raytrain.engine.task_state import state_kept
 from raytrain.engine.transfer import to_device
 from raytrain.engine.validation_cache import ValidationCache
-from raytrain.engine.workbench import Workbench
+from raytrain.engine.workbench import Bench
 from raytrain.errors import InputError, did_you_mean
 from raytrain.task import defines
 
@@ -50,8 +52,19 @@ def unknown_metric(config: Config, known: Mapping[str, Any]) -> InputError:
     )
 
 
+class Subject(Protocol):
+    """A model in training, or a stored one."""
+
+    model: nn.Module
+    buffers: Buffers
+    averages: Averages
+
+    @property
+    def autocast(self) -> Autocast: ...
+
+
 class Evaluator:
-    def __init__(self, bench: Workbench, learner: Learner, config: Config) -> None:
+    def __init__(self, bench: Bench, learner: Subject, config: Config) -> None:
         self._bench, self._task, self._group = bench, bench.task, bench.group
         self._learner, self._config = learner, config
         self._processes = bench.loader_processes(config)
@@ -92,9 +105,13 @@ class Evaluator:
                     return
         raise unknown_metric(self._config, known)
 
-    def previews(self, decay: float | None) -> dict[str, Any]:
-        """The task's pictures and text for the first validation batch."""
-        source = (self._bench.validation or [self._bench.train])[0]
+    def predictions(self) -> dict[str, list[Any]]:
+        """Each set's, in its order. Only rank 0 gets any."""
+        with eval_mode(self._learner.model), self._weights(None):
+            return {s.name: self._predict(s, self._load(s, False)) for s in self._bench.validation}
+
+    def previews(self, source: BaseSource, decay: float | None) -> dict[str, Any]:
+        """The task's pictures and text for the source's first batch."""
         with eval_mode(self._learner.model), self._weights(decay):
             first = source.first_batch(self._batch_size, self._config.seed)
             ((_, batch),) = self._seeded(source, iter([first]), "preview")
@@ -112,9 +129,10 @@ class Evaluator:
         with self._weights(decay):
             sets = {s.name: measure(s, self._load(s, glance)) for s in self._bench.validation}
         metrics = {f"{name}/{key}": value for name, of in sets.items() for key, value in of.items()}
+        split = next(iter(sets)).partition("/")[0]
         for key in next(iter(sets.values())):  # val/<key> is the plain mean over named sets
             if all(key in of_set for of_set in sets.values()):
-                metrics[f"val/{key}"] = sum(of_set[key] for of_set in sets.values()) / len(sets)
+                metrics[f"{split}/{key}"] = sum(of_set[key] for of_set in sets.values()) / len(sets)
         return metrics
 
     @contextlib.contextmanager
@@ -151,22 +169,26 @@ class Evaluator:
         return means.means()
 
     def _figures(self, source: BaseSource, loaded: Batches) -> dict[str, float]:
-        task, model, group = self._task, self._learner.model, self._group
-        batches = self._seeded(source, loaded, "predict")
+        task, group = self._task, self._group
         seed_all(derive(self._config.seed, "figures", source.name), group.device)
         if defines(task, "evaluate"):
-            figures = task.evaluate(model, (batch for _, batch in batches))
+            batches = (batch for _, batch in self._seeded(source, loaded, "predict"))
+            figures = task.evaluate(self._learner.model, batches)
             return group.share(_numbers(figures, "evaluate") if group.rank == 0 else None)
-        # Copies, because pickling a view would send all of the tensor that it looks into.
-        outputs = group.concatenate(
-            (len(piece.indices), map_tensors(_own_host_copy, task.predict(model, batch)))
-            for piece, batch in batches
-        )
-        if group.rank != 0:
-            return group.share(None)
-        predictions = [one for count, output in outputs for one in _per_example(output, count)]
+        predictions = self._predict(source, loaded)
         seed_all(derive(self._config.seed, "metrics", source.name), group.device)
-        return group.share(_numbers(task.metrics(predictions), "metrics"))
+        return group.share(None if group.rank else _numbers(task.metrics(predictions), "metrics"))
+
+    def _predict(self, source: BaseSource, loaded: Batches) -> list[Any]:
+        predict, model = self._task.predict, self._learner.model
+        # Copies, because pickling a view would send all of the tensor that it looks into.
+        outputs = self._group.concatenate(
+            (len(piece.indices), map_tensors(_own_host_copy, predict(model, batch)))
+            for piece, batch in self._seeded(source, loaded, "predict")
+        )
+        if self._group.rank != 0:
+            return []
+        return [one for count, output in outputs for one in _per_example(output, count)]
 
 
 def _own_host_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -244,7 +244,8 @@ class Training:
             self._evaluated = self.step, scores
             headline = flatten({decay: {config.metric: score}})
             if self._leads and defines(self._task, "preview"):
-                self._recorder.add_previews(self.step, self._evaluator.previews(decay))
+                source = (self._bench.validation or [self._bench.train])[0]
+                self._recorder.add_previews(self.step, self._evaluator.previews(source, decay))
             self.learner.note_evaluation()
         metrics |= self._pace.flush() | {"perf/workers": float(self._group.size)}
         if self._leads:

@@ -50,6 +50,13 @@ def build_model(task: Task, config: Config, device: torch.device) -> tuple[nn.Mo
     return model, "bf16" if bf16 else "tf32" if config.precision == "tf32" else "fp32"
 
 
+def load_into(model: nn.Module, weights: dict[str, Any], source: str) -> None:
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(f"The weights from {source} do not fit this model.\n{error}") from None
+
+
 def autocast_for(config: Config, device: torch.device) -> Autocast:
     if config.precision != "bf16":
         return contextlib.nullcontext

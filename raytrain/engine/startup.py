@@ -11,7 +11,7 @@ from raytrain.engine import split_check
 from raytrain.engine.continuation import check_continuation
 from raytrain.engine.evaluation import Evaluator
 from raytrain.engine.group import Group
-from raytrain.engine.model import Autocast
+from raytrain.engine.model import Autocast, load_into
 from raytrain.engine.optimizers import peak_rates
 from raytrain.engine.schedule import resolve
 from raytrain.engine.stream import cut, micro_batch_count
@@ -40,11 +40,7 @@ def find_checkpoint(
 
 def load_initial_weights(model: nn.Module, location: str, log: Callable[[str], None]) -> None:
     source, read = initial_weights(location)
-    weights = read()
-    try:
-        model.load_state_dict(weights)
-    except RuntimeError as error:
-        raise InputError(f"The weights from {source} do not fit this model.\n{error}") from None
+    load_into(model, read(), source)
     log(f"The initial weights are from {source}.")
 
 

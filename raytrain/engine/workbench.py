@@ -22,10 +22,13 @@ from raytrain.errors import InputError
 from raytrain.task import Task, changes_in_training, check_attributes
 
 
-class Workbench:
-    def __init__(self, task: Task, identity: dict[str, Any], config: Config, group: Group) -> None:
-        self.task, self.identity, self.group = task, identity, group
-        self.checks_passed: set[Any] = set()
+class Bench:
+    """A task that has been set up, with the sets that it is scored on."""
+
+    def __init__(self, task: Task, config: Config, group: Group) -> None:
+        self.task, self.group = task, group
+        self.validation: list[Source | Streamed] = []
+        self._indexed: list[Source] = []
         self._settings_read = {"seed": config.seed}
         task.config = cast(Config, _Watched(_as_far_as_known(config), self._settings_read))
         task.device, task.worker_rank, task._group, task.step = group.device, group.rank, group, 0
@@ -37,11 +40,47 @@ class Workbench:
         if group.local_rank == 0:
             group.barrier()
 
-        self.train = self._source(self._dataset("train", config), "train", config)
-        self.validation = [
-            self._source(dataset, name, config)
-            for name, dataset in _named_sets(self._dataset("val", config)).items()
-        ]
+    def load_sets(self, split: str, config: Config) -> None:
+        given = self.dataset(split, config)
+        sets = {} if given is None else {split: given}
+        if isinstance(given, Mapping):
+            sets = {f"{split}/{name}": dataset for name, dataset in given.items()}
+        self.validation = [self._source(dataset, name, config) for name, dataset in sets.items()]
+
+    def loader_processes(self, config: Config) -> int:
+        if config.loader_workers is not None:
+            return config.loader_workers
+        if (
+            self.group.device.type == "cpu"  # the cores are busy with the model
+            or changes_in_training(self.task)
+            or not all(source.can_fork for source in self._indexed)
+        ):
+            return 0
+        return min(8, max(0, int(config.cpus_per_worker or os.cpu_count() or 1) - 1))
+
+    def dataset(self, split: str, config: Config) -> Any:
+        # Seeded alike for both splits, so that a random split made in dataset() cannot overlap.
+        seed_all(config.seed, self.group.device)
+        return self.task.dataset(split)
+
+    def _source(self, dataset: Any, name: str, config: Config) -> Source | Streamed:
+        if is_ray_data(dataset):
+            return RayData(self.task, dataset, name, self.group, config.seed)
+        if isinstance(dataset, IterableDataset):
+            return Streamed(self.task, dataset, name, self.group, config.seed)
+        self._indexed.append(Source(self.task, dataset, name))
+        return self._indexed[-1]
+
+
+class Workbench(Bench):
+    """With its training data too."""
+
+    def __init__(self, task: Task, identity: dict[str, Any], config: Config, group: Group) -> None:
+        super().__init__(task, config, group)
+        self.identity = identity
+        self.checks_passed: set[Any] = set()
+        self.train = self._source(self.dataset("train", config), "train", config)
+        self.load_sets("val", config)
         check_attributes(task)
         sources = (self.train, *self.validation)
         self.notes = [note for source in sources for note in source.notes]
@@ -51,7 +90,6 @@ class Workbench:
             if isinstance(self.train, Source)
             else self.train
         )
-        self._indexed = [source for source in sources if isinstance(source, Source)]
         self.lengths = {source.name: len(source) for source in self._indexed}
         if len(set(map(repr, lengths := group.gather(self.lengths)))) > 1:
             raise InputError(
@@ -76,17 +114,6 @@ class Workbench:
         first = np.random.default_rng(0).permutation(next(self.stream.batches(0, 256)))[:count]
         return [self.train.dataset[index] for index in first.tolist()]
 
-    def loader_processes(self, config: Config) -> int:
-        if config.loader_workers is not None:
-            return config.loader_workers
-        if (
-            self.group.device.type == "cpu"  # the cores are busy with the model
-            or changes_in_training(self.task)
-            or not all(source.can_fork for source in self._indexed)
-        ):
-            return 0
-        return min(8, max(0, int(config.cpus_per_worker or os.cpu_count() or 1) - 1))
-
     def depends_on(self, settings: Mapping[str, Any]) -> bool:
         """Whether setting up may have used any of these settings."""
         return any(name.startswith("task.") or name in self._settings_read for name in settings)
@@ -105,18 +132,6 @@ class Workbench:
             return False
         self._pristine.restore()
         return True
-
-    def _dataset(self, split: str, config: Config) -> Any:
-        # Seeded alike for both splits, so that a random split made in dataset() cannot overlap.
-        seed_all(config.seed, self.group.device)
-        return self.task.dataset(split)
-
-    def _source(self, dataset: Any, name: str, config: Config) -> Source | Streamed:
-        if is_ray_data(dataset):
-            return RayData(self.task, dataset, name, self.group, config.seed)
-        if isinstance(dataset, IterableDataset):
-            return Streamed(self.task, dataset, name, self.group, config.seed)
-        return Source(self.task, dataset, name)
 
     def _example_lengths(self) -> np.ndarray | None:
         given = self.task.lengths(self.train.dataset)
@@ -147,11 +162,3 @@ class _Watched:
 
 def _as_far_as_known(config: Config) -> Config:
     return config if config.epochs else resolve(config)
-
-
-def _named_sets(validation: Any) -> dict[str, Any]:
-    if validation is None:
-        return {}
-    if isinstance(validation, Mapping):
-        return {f"val/{name}": dataset for name, dataset in validation.items()}
-    return {"val": validation}

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from typing import Any
 
 import ray.train
 
@@ -30,7 +31,7 @@ class Launch:
 
     def __init__(
         self,
-        work: Callable[[Line], None],
+        work: Callable[[Line], Any],
         config: Config,
         folder: Folder,
         embedded: bool,
@@ -42,7 +43,7 @@ class Launch:
         folder.delete(private.CHECKPOINT_LIST)
         parent, _, name = folder.path.rpartition("/")
         needs, (least, most) = worker_needs(config), worker_range(config)
-        line = supervisor.watch(name, Wants(needs, least, most, not embedded, restarts))
+        line = self.line = supervisor.watch(name, Wants(needs, least, most, not embedded, restarts))
         self._trainer = private.lean_trainer_class(embedded, line.ask)(
             lambda: work(line),
             torch_config=OwnRendezvous(),
@@ -60,6 +61,8 @@ class Launch:
                 logging_config=ray.train.LoggingConfig(log_level="CRITICAL"),
             ),
         )
+        self.value: Any = None
+        """What `work` returned on rank 0."""
         self.done: Future[RaytrainError | None] = Future()
         _running.add(self)
         threading.Thread(target=self._run, daemon=True, name="raytrain-trainer").start()
@@ -77,7 +80,7 @@ class Launch:
     def _run(self) -> None:
         outcome = None
         try:
-            self._trainer.fit()
+            self.value = self._trainer.fit().return_value
         except BaseException as error:
             outcome = _explain(error)
         _running.discard(self)

@@ -86,6 +86,9 @@ class Watch:
     def stop(self) -> bool:
         """Returns whether there is work to save."""
         self._order = "stop"
+        return self.is_at_work()
+
+    def is_at_work(self) -> bool:
         leader = self._attempt and self._attempt.beats.get(0)
         return bool(leader and leader.phase not in ("starting", "idle") and not self._verdict)
 

@@ -41,6 +41,8 @@ class Digits(raytrain.Task):
         )
 
     def dataset(self, split: str) -> TensorDataset:
+        if split not in ("train", "val"):
+            raise raytrain.InputError(f"The digits have no {split!r} split. Set split=val.")
         table = np.loadtxt(_data_file(), delimiter=",", dtype=np.float32)
         # The split has its own seed, so that runs with different seeds are scored alike.
         rows = torch.from_numpy(np.random.RandomState(0).permutation(table))
@@ -51,12 +53,13 @@ class Digits(raytrain.Task):
         images, labels = batch
         return nn.functional.cross_entropy(model(images), labels)
 
-    def predict(self, model: nn.Module, batch: list[Tensor]) -> list[bool]:
+    def predict(self, model: nn.Module, batch: list[Tensor]) -> dict[str, list[int]]:
         images, labels = batch
-        return (model(images).argmax(dim=1) == labels).tolist()
+        return {"prediction": model(images).argmax(dim=1).tolist(), "label": labels.tolist()}
 
     def metrics(self, predictions: list[Any]) -> dict[str, float]:
-        return {"accuracy": sum(predictions) / len(predictions)}
+        right = sum(one["prediction"] == one["label"] for one in predictions)
+        return {"accuracy": right / len(predictions)}
 
 
 def _data_file() -> Path:

@@ -1,0 +1,116 @@
+"""Running a stored run's weights over a split of data."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from raytrain.config import Config
+from raytrain.engine.averages import Averages
+from raytrain.engine.evaluation import Evaluator
+from raytrain.engine.flat import Buffers
+from raytrain.engine.frozen import Frozen
+from raytrain.engine.group import Group
+from raytrain.engine.loading import Source
+from raytrain.engine.model import Autocast, autocast_for, build_model, float32_products, load_into
+from raytrain.engine.process import torch_settings
+from raytrain.engine.workbench import Bench
+from raytrain.errors import InputError
+from raytrain.results import Run
+from raytrain.store.folder import Folder
+from raytrain.task import Task
+
+
+class Request(NamedTuple):
+    location: str
+    split: str
+    predictions: bool
+    """Whether they are wanted, in place of the metrics."""
+
+
+@dataclasses.dataclass
+class _Stored:
+    model: nn.Module
+    autocast: Autocast
+    buffers: Buffers
+    averages: Averages
+
+
+def score(task: Task, config: Config, request: Request, group: Group) -> Any:
+    """On rank 0, the metrics or a row for each example, as plain values."""
+    run = Run(Folder(request.location))
+    with torch_settings(config, group.device):
+        bench = Bench(task, config, group)
+        state = run.task_state(group.device)
+        if task.constant_state:
+            task.load_state_dict(state)
+            bench.load_sets(request.split, config)
+        else:
+            _load_after_training_data(bench, request.split, config)
+        task.config = config
+        model, precision = build_model(task, config, group.device)
+        config = task.config = config.replace(precision=precision)
+        load_into(model, run.weights(), run.path)
+        task.load_state_dict(state)
+        task.step, group.pulse.phase = run.best_step or 0, "evaluating"
+        if not bench.validation:
+            raise InputError(f"dataset({request.split!r}) gave no data. Choose another split.")
+
+        no_averages = Averages(model, [], group.device)
+        stored = _Stored(
+            model, autocast_for(config, group.device), Buffers(model, group), no_averages
+        )
+        evaluator = Evaluator(bench, stored, config)
+        with float32_products(config, group.device):
+            return _rows(evaluator.predictions()) if request.predictions else evaluator.run()[None]
+
+
+def _load_after_training_data(bench: Bench, split: str, config: Config) -> None:
+    """As in training, since model() may use what dataset() has found out."""
+    usual = {name: bench.dataset(name, config) for name in ("train", "val")}
+    bench.load_sets(split, config)
+    for source in bench.validation if split not in usual else ():
+        for name, dataset in usual.items():
+            others = dataset.values() if isinstance(dataset, Mapping) else [dataset]
+            if isinstance(source, Source) and any(_same(source.dataset, other) for other in others):
+                raise InputError(
+                    f"dataset({split!r}) gave the same examples as dataset({name!r}). Add that "
+                    f"split to the task, or set split={name}."
+                )
+
+
+def _same(first: Any, second: Any) -> bool:
+    if not hasattr(second, "__getitem__") or len(first) != len(second):
+        return False
+    with torch.random.fork_rng([]):
+        ours = Frozen([first[0], first[len(first) - 1]])
+    return ours.digest() == Frozen([second[0], second[len(first) - 1]]).digest()
+
+
+def _rows(by_set: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    rows = []
+    for name, outputs in by_set.items():
+        where = {"set": name.partition("/")[2]} if "/" in name else {}
+        for index, output in enumerate(map(_plain, outputs)):
+            columns = output if isinstance(output, dict) else {"prediction": output}
+            rows.append({**where, "index": index, **columns})
+    return rows
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, str | int | float | None):
+        return value
+    raise InputError(
+        f"predict() gave a {type(value).__name__}, which cannot be written. Give numbers, strings "
+        "and tensors, in lists and dicts."
+    )

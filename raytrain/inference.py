@@ -1,0 +1,107 @@
+"""`evaluate` and `predict`: a stored run's best weights on a split of data."""
+
+import json
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raytrain.config import Config, overlay, split_settings, validate
+from raytrain.errors import InputError
+from raytrain.recipe import lasting_place, stored_task
+from raytrain.results import Run, Sweep, best_run
+from raytrain.store.folder import Folder
+from raytrain.task import Task, defines
+
+RunLike = Run | Sweep | str | os.PathLike[str]
+TaskLike = Task | type[Task] | str | None
+
+PLACEMENT = ("workers", "gpus_per_worker", "cpus_per_worker", "gpu_type", "loader_workers")
+SETTINGS = (*PLACEMENT, "micro_batch_size", "precision", "max_failures", "hang_seconds")
+
+
+def evaluate(
+    run: RunLike, task: TaskLike = None, split: str = "test", **settings: Any
+) -> dict[str, float]:
+    """The loss and metrics of a run, or of a sweep's winner, on `dataset(split)`.
+
+    `task` is needed only if the run's own cannot be found again. `**{"task.data": ...}` changes
+    its settings, and the others say where to run.
+    """
+    found = best_run(run)
+    return _score(found, *_prepare(found, task, settings), split, predictions=False)
+
+
+def predict(
+    run: RunLike,
+    task: TaskLike = None,
+    split: str = "test",
+    out: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> str:
+    """Write a row for each example, in the data's order, and return where. Else as `evaluate`.
+
+    `out` is a new .parquet or .jsonl file, by default in the run's folder.
+    """
+    found = best_run(run)
+    file = found.folder / f"predictions/{split}-{time.strftime('%Y%m%d-%H%M%S')}.parquet"
+    if out is not None:
+        file = Folder(lasting_place(os.fspath(out)))
+    kind = os.path.splitext(file.name)[1].lower()
+    if kind not in (".parquet", ".jsonl"):
+        raise InputError(f"out={file} must end in .parquet or .jsonl.")
+    if file.parent.exists(file.name):
+        raise InputError(f"{file} is there already. Delete it, or give another out.")
+    task, config = _prepare(found, task, settings)
+    if not defines(task, "predict"):
+        raise InputError(f"{type(task).__name__} needs a predict() method for this.")
+    rows = _score(found, task, config, split, predictions=True)
+    file.parent.write(file.name, _parquet(rows) if kind == ".parquet" else _json_lines(rows))
+    return str(file)
+
+
+def _prepare(run: Run, task: TaskLike, settings: Mapping[str, Any]) -> tuple[Task, Config]:
+    of_run, of_task = split_settings(settings)
+    validate(Config, of_run, partial=True)
+    for name in of_run.keys() - SETTINGS:
+        raise InputError(f"{name} has no use here. Give task.* or any of: {', '.join(SETTINGS)}.")
+    # The run may have trained on quite another machine.
+    anew = dict.fromkeys(PLACEMENT) | {"compile": False, "ema_decay": None}
+    if run.config.precision == "bf16":
+        anew["precision"] = "auto"
+    config = validate(Config, overlay(dict(run.config), anew, of_run))
+    return stored_task(run.task_identity, task, of_task), config
+
+
+def _score(run: Run, task: Task, config: Config, split: str, predictions: bool) -> Any:
+    from raytrain.engine.scoring import Request, score
+
+    request = Request(run.folder.location, split, predictions)
+    if config.workers == 0:
+        from raytrain.engine.group import Group
+        from raytrain.engine.process import local_device
+
+        return score(task, config, request, Group(local_device(config)))
+
+    from raytrain.runtime.scoring import score_on_ray
+
+    return score_on_ray(task, config, request)
+
+
+def _parquet(rows: list[dict[str, Any]]) -> pa.Buffer:
+    names = dict.fromkeys(name for row in rows for name in row)
+    sink = pa.BufferOutputStream()
+    try:
+        pq.write_table(pa.table({name: [row.get(name) for row in rows] for name in names}), sink)
+    except pa.ArrowException as error:
+        raise InputError(
+            f"The predictions do not form typed columns: {error}. Give an out that ends in .jsonl."
+        ) from None
+    return sink.getvalue()
+
+
+def _json_lines(rows: list[dict[str, Any]]) -> bytes:
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
