@@ -13,7 +13,7 @@ demo: .venv/digits.installed
 		gpus_per_worker=0 precision=auto storage="$(STORAGE)" name=$$name-winner
 
 test: install-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: install-dev
 	$(BIN)/ruff check

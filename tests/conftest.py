@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ TESTS = Path(__file__).parent
 os.environ.pop("RAY_ADDRESS", None)  # never the developer's own cluster
 os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")  # as on a worker, whose results tests compare
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in a background job
 
 
 def pytest_addoption(parser):

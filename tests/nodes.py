@@ -1,6 +1,7 @@
 """A stock Ray cluster of several nodes on this machine, which drivers reach as processes."""
 
 import contextlib
+import json
 import os
 import secrets
 import shutil
@@ -9,12 +10,25 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from unittest import mock
+from typing import NamedTuple
 
 import psutil
-from ray.cluster_utils import Cluster
 
-from raytrain.runtime import private
+# In a process of its own, since `Cluster` makes its head the one that the process talks to.
+ADD_NODES = """
+import json, os, sys
+from ray.cluster_utils import Cluster
+cluster, answers = Cluster(shutdown_at_exit=False), os.fdopen(int(sys.argv[1]), "w")
+for line in sys.stdin:
+    node = cluster.add_node(dashboard_agent_listen_port=0, **json.loads(line))
+    pids = [info.process.pid for infos in node.all_processes.values() for info in infos]
+    print(json.dumps([cluster.address, node.node_id, pids]), file=answers, flush=True)
+"""
+
+
+class Node(NamedTuple):
+    node_id: str
+    processes: list[psutil.Process]
 
 
 def free_port():
@@ -42,14 +56,25 @@ class Nodes(contextlib.AbstractContextManager):
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": f"{self.dashboard}/nowhere",
         }
-        self._cluster = Cluster(shutdown_at_exit=False)
+        ours, theirs = os.pipe()
+        self._starter = subprocess.Popen(
+            [sys.executable, "-c", ADD_NODES, str(theirs)],
+            env=self.environment,
+            stdin=subprocess.PIPE,
+            pass_fds=[theirs],
+            text=True,
+        )
+        os.close(theirs)
+        self._answers = os.fdopen(ours)
         self._head = self._start(num_cpus=0, include_dashboard=dashboard, dashboard_port=port)
-        self.address = self._cluster.address
         self.for_drivers = self.environment | {"RAY_ADDRESS": self.address}
 
     def __exit__(self, *exception):
         for node in [*self.workers, self._head]:
             self._end(node)
+        self._starter.kill()
+        self._starter.communicate()
+        self._answers.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def add(self):
@@ -72,7 +97,7 @@ class Nodes(contextlib.AbstractContextManager):
 
     def node_of(self, pid):
         parents = psutil.Process(pid).parents()
-        return next(node for node in self.workers if set(self._processes(node)) & set(parents))
+        return next(node for node in self.workers if set(node.processes) & set(parents))
 
     def give_notice(self, node):
         words = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=test"]
@@ -81,31 +106,15 @@ class Nodes(contextlib.AbstractContextManager):
         subprocess.run(command, env=self.environment, check=True, capture_output=True)
 
     def _start(self, **options):
-        with (
-            mock.patch.dict(os.environ, self.environment, clear=True),
-            mock.patch(private.NAMES["beyond_loopback"].replace(":", "."), False),
-            contextlib.ExitStack() as stack,
-        ):
-            private.forget_token()
-            stack.callback(private.forget_token)
-            return self._cluster.add_node(dashboard_agent_listen_port=0, **options)
-
-    def _processes(self, node):
-        return [psutil.Process(info.process.pid) for _, info in _each(node.all_processes)]
+        print(json.dumps(options), file=self._starter.stdin, flush=True)
+        self.address, node_id, pids = json.loads(self._answers.readline())
+        return Node(node_id, list(map(psutil.Process, pids)))
 
     def _end(self, node):
         family = []
-        for process in self._processes(node):
+        for process in node.processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 family += [process, *process.children(recursive=True)]
         for process in family:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        for _, info in _each(node.all_processes):
-            info.process.wait()
-
-
-def _each(processes):
-    return [
-        (kind, i) for kind, infos in processes.items() for i in infos if i.process.poll() is None
-    ]

@@ -219,7 +219,11 @@ def test_rays_own_tools_see_the_metrics_and_checkpoints(fit):
     result = ray.train.Result.from_path(run.path)
     assert result.metrics["val/loss"] == run.metrics["val/loss"]
     assert result.checkpoint.path == f"{run.path}/checkpoints/step-000000050"
-    assert [metrics["step"] for _, metrics in result.best_checkpoints] == [40, 50]
+    for checkpoint, metrics in result.best_checkpoints:
+        step = int(checkpoint.path[-2:])
+        assert step in (40, 50)
+        assert (metrics["step"], metrics["val/loss"]) in series(run, "val/loss")
+        assert metrics["step"] == step
 
 
 def test_a_checkpoint_at_every_step_outruns_rays_polls(fit):

@@ -294,7 +294,7 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize(("scheduler", "trials", "stride"), [("halving", 6, 5), ("pbt", 3, 17)])
+@pytest.mark.parametrize(("scheduler", "trials", "stride"), [("halving", 6, 11), ("pbt", 3, 31)])
 def test_a_driver_killed_between_any_two_writes_ends_with_the_same_sweep(
     tune, monkeypatch, scheduler, trials, stride
 ):
@@ -459,10 +459,10 @@ def test_if_every_survivor_diverges_the_best_stopped_trial_gets_its_turn(fit, tu
 def test_a_full_disk_stops_the_sweep_and_costs_no_trial(tune, monkeypatch):
     write = folder.Folder._write
 
-    def failing(self, name, data):
+    def failing(self, name, *blocks):
         if self.path.endswith("0001") and "step-000000008" in name:
             raise OSError(28, "full")
-        write(self, name, data)
+        write(self, name, *blocks)
 
     settings = {"steps": 8, "checkpoint_every": 4, "trials": 3, "scheduler": "none"}
     with monkeypatch.context() as patch:

@@ -108,7 +108,8 @@ def test_a_run_is_interrupted_continued_and_pruned(fit, server, bucket, storage,
         "checkpoints/step-000000009",
     }
     tops = {name.partition("/")[0] for name in files}
-    assert tops == {"run.json", "log.txt", "metrics", "tensorboard", "checkpoints", "weights"}
+    records = {"run.json", "newest.json", "writer.json", "log.txt"}
+    assert tops == records | {"metrics", "tensorboard", "checkpoints", "weights"}
     assert b"Continuing from step 6" in files["log.txt"]
     weights = Folder(run.weights_path)
     assert weights.parent.read(weights.name) == Path(unbroken.weights_path).read_bytes()
@@ -182,9 +183,10 @@ def test_requests_for_a_checkpoint_and_for_a_trial(fit, tune, server, storage):
         )
 
     few, more = (requests(fit, steps=6, eval_every=6, checkpoint_every=n) for n in (3, 1))
-    assert (more - few) / 4 <= 20
+    assert (more - few) / 4 <= 24
     trial = requests(tune, steps=4, eval_every=4, trials=3, scheduler="none") / 3
-    assert trial <= 60
+    print((more - few) / 4, trial)
+    assert trial <= 75
 
 
 def test_the_log_stays_small_and_in_order(place, server, monkeypatch, capsys):

@@ -56,10 +56,10 @@ def test_a_kill_at_any_stage_of_a_save_loses_nothing(fit, monkeypatch):
 def test_a_full_disk(fit, tmp_path, monkeypatch, failures):
     write, left = folder.Folder._write, iter(range(failures))
 
-    def failing(self, name, data):
+    def failing(self, name, *blocks):
         if name.endswith("000006/optimizer.safetensors") and next(left, None) is not None:
             raise OSError(errno.ENOSPC, "full")
-        write(self, name, data)
+        write(self, name, *blocks)
 
     monkeypatch.setattr(folder, "_RETRY_DELAYS", (0, 0, 0))
     monkeypatch.setattr(folder.Folder, "_write", failing)

@@ -42,6 +42,8 @@ class Progress:
     step: int
     metrics: dict[str, float]
     evaluated: bool
+    saved: bool
+    """Whether a checkpoint of this step has been begun."""
     committed: int
     """The step of the newest checkpoint that is written to its end."""
     seconds: float
@@ -114,7 +116,8 @@ class Training:
                     committed = self.step
                 elif overdue or self._due(config.checkpoint_every):
                     self._start_saving()
-                yield Progress(self.step, metrics, evaluating, committed, seconds, order)
+                saved = self.saved_step == self.step
+                yield Progress(self.step, metrics, evaluating, saved, committed, seconds, order)
 
     def save(self) -> None:
         """Returns once this step has a checkpoint. Every rank calls it."""

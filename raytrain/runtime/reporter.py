@@ -28,6 +28,7 @@ class Reporter:
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._waiting: deque[Future[None]] = deque()
         self._metrics: dict[str, float] = {}
+        self._metrics_at_saves: dict[int, dict[str, float]] = {}
         self._reported_at = -math.inf
         self._committed = self._reported_checkpoint = 0
 
@@ -35,6 +36,8 @@ class Reporter:
         # Ray stores the metrics as JSON, which has no NaN.
         self._metrics |= {"step": progress.step, **progress.metrics}
         self._metrics = {k: v for k, v in self._metrics.items() if math.isfinite(v)}
+        if progress.saved:
+            self._metrics_at_saves[progress.step] = dict(self._metrics)
         self._committed = progress.committed
         too_soon = progress.seconds - self._reported_at < _SECONDS_BETWEEN_REPORTS
         if too_soon and self._committed == self._reported_checkpoint:
@@ -59,15 +62,19 @@ class Reporter:
         ray.train.get_all_reported_checkpoints(ray.train.CheckpointConsistencyMode.COMMITTED)
 
     def _report(self) -> None:
-        checkpoint = None
-        if self._committed != self._reported_checkpoint and self._group.rank == 0:
-            path = f"{self._folder.path}/{checkpoint_name(self._committed)}"
-            checkpoint = ray.train.Checkpoint(path, self._folder.fs)
+        checkpoint, metrics = None, dict(self._metrics)
+        if self._committed != self._reported_checkpoint:
+            saves = self._metrics_at_saves  # training has gone on while it was written
+            metrics = saves.get(self._committed, metrics)
+            self._metrics_at_saves = {s: m for s, m in saves.items() if s > self._committed}
+            if self._group.rank == 0:
+                path = f"{self._folder.path}/{checkpoint_name(self._committed)}"
+                checkpoint = ray.train.Checkpoint(path, self._folder.fs)
         self._reported_checkpoint = self._committed
         self._waiting.append(
             self._thread.submit(
                 ray.train.report,
-                dict(self._metrics),
+                metrics,
                 checkpoint,
                 checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD,
             )

@@ -93,10 +93,10 @@ class CheckpointWriter:
         model: Mapping[str, Any],
         resumed: Manifest | None,
         keep: int | None,
-        before_writing: Callable[[], None],
+        before_commit: Callable[[], None],
     ) -> None:
         """`model` is the state dict at the start; `resumed` is the checkpoint it came from."""
-        self._folder, self._keep, self._before_writing = folder, keep, before_writing
+        self._folder, self._keep, self._before_commit = folder, keep, before_commit
         self._kept: list[Manifest] = []
         self._initial: dict[str, str] = {}
         self._unchanged: dict[str, dict[str, Any]] = {}
@@ -130,7 +130,7 @@ class CheckpointWriter:
             "unchanged": self._unchanged,
             "parts": encoded,
         }
-        self._before_writing()
+        self._before_commit()
         write_manifest(self._folder, manifest)
         self._kept = [_for_pruning(manifest), *self._kept][: self._keep]
         prune(self._folder, self._kept)
@@ -161,7 +161,6 @@ class CheckpointWriter:
             place[:] = file, keys[tensor]
         if tensors:
             blocks = safetensors_blocks(tensors)
-            self._before_writing()
             self._folder.write(file, *blocks)
             self._checksums[file] = checksum(*blocks)
 
