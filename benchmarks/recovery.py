@@ -68,7 +68,7 @@ def seconds_until(steps, size, old, began):
 
 def killed_worker(side, node_count):
     with driver(side, "fixed", node_count) as (_, steps):
-        for _ in range(5):
+        for _ in range(3):
             pid, old = settled(steps, 2)[1], {note["pid"] for note in steps()}
             began = time.time()
             os.kill(pid, signal.SIGKILL)
@@ -86,7 +86,7 @@ def worker_alone(side):
 
 def resize(side):
     with driver(side, "elastic", 2) as (nodes, steps):
-        for _ in range(3):
+        for _ in range(2):
             node, old = nodes.node_of(settled(steps, 2)[1]), {note["pid"] for note in steps()}
             began = time.time()
             nodes.kill(node)
@@ -100,11 +100,11 @@ def resize(side):
 
 def checkpoint(side):
     with driver(side, "large", 0) as (_, steps):
-        wait_for(lambda: time.sleep(1) or len(steps()) > 6 * 20)
+        wait_for(lambda: time.sleep(1) or len(steps()) > 4 * 20)
         gaps = [b["time"] - a["time"] for a, b in itertools.pairwise(steps())]
     usual = statistics.median(gaps)
     yield "Pause for the first 1 GB checkpoint", gaps[19] - usual
-    for index in range(39, 120, 20):
+    for index in range(39, 80, 20):
         yield "Pause for a later one", gaps[index] - usual
         yield (
             "All time lost to it, over the next 20 steps",

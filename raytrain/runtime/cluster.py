@@ -23,7 +23,7 @@ _ENVIRONMENT = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",  # a report waits for a poll, by default for 2 s
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
     "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
-    "TORCH_CPP_LOG_LEVEL": "ERROR",  # for the fork server; see `worker`
+    "TORCH_CPP_LOG_LEVEL": "ERROR",  # a fork server loads torch before a worker can set it
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # it would end an interrupted sweep as if it had finished
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a trial that fails has no metrics
