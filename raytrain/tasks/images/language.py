@@ -1,0 +1,43 @@
+"""Causal language models and their tokenizers: pretrained, or small and from scratch."""
+
+from typing import Any
+
+import torch
+
+from raytrain.tasks.images.pretrained import loading
+
+
+def small_language_model(tokenizer: Any) -> Any:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(  # type: ignore[call-arg]
+        vocab_size=len(tokenizer),
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        max_position_embeddings=2048,
+        tie_word_embeddings=True,
+    )
+    return LlamaForCausalLM(config)
+
+
+def pretrained_language_model(name: str) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    with loading("task.model", name):
+        dtype = "auto" if torch.cuda.is_available() else torch.float32
+        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+
+
+def pretrained_tokenizer(name: str) -> Any:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+
+    with loading("task.model", name):
+        if type(config := AutoConfig.from_pretrained(name)) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise ValueError(f"a {config.model_type} model is not a causal language model.")
+        tokenizer = AutoTokenizer.from_pretrained(name, split_special_tokens=True)
+        # A folder without a tokenizer's files gives an empty one, and no error.
+        if tokenizer.eos_token_id is None or not tokenizer.tokenize("a"):
+            raise ValueError("it needs a tokenizer, and one with an end-of-text token.")
+        return tokenizer
