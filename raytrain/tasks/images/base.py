@@ -138,7 +138,8 @@ class ImageTask(raytrain.Task):
         )
 
     def optimizer(self, model: nn.Module, config: raytrain.Config) -> Any:
-        rest, encoder = [], []
+        rest: list[nn.Parameter] = []
+        encoder: list[nn.Parameter] = []
         for name, parameter in model.named_parameters():
             in_encoder = name.removeprefix("backbone.").startswith("encoder.")
             (encoder if in_encoder else rest).append(parameter)

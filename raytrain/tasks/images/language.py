@@ -10,7 +10,7 @@ from raytrain.tasks.images.pretrained import loading
 def small_language_model(tokenizer: Any) -> Any:
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    config = LlamaConfig(  # type: ignore[call-arg]
+    config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=128,
         intermediate_size=256,
@@ -23,19 +23,22 @@ def small_language_model(tokenizer: Any) -> Any:
 
 
 def pretrained_language_model(name: str) -> Any:
-    from transformers import AutoModelForCausalLM
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM
 
     with loading("task.model", name):
         dtype = "auto" if torch.cuda.is_available() else torch.float32
-        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        # transformers loads BERT and its kin here too, and they would see the token to predict.
+        masked = type(model.config) in MODEL_FOR_MASKED_LM_MAPPING
+        if masked and not getattr(model.config, "is_decoder", False):
+            raise ValueError("it is a masked language model.")
+        return model
 
 
 def pretrained_tokenizer(name: str) -> Any:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+    from transformers import AutoTokenizer
 
     with loading("task.model", name):
-        if type(config := AutoConfig.from_pretrained(name)) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise ValueError(f"a {config.model_type} model is not a causal language model.")
         tokenizer = AutoTokenizer.from_pretrained(name, split_special_tokens=True)
         # A folder without a tokenizer's files gives an empty one, and no error.
         if tokenizer.eos_token_id is None or not tokenizer.tokenize("a"):
