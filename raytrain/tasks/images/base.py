@@ -65,6 +65,9 @@ class ImageTask(raytrain.Task):
             # A whole batch of 256 takes tens of GB, and a CPU gets no second try.
             vars(self)["defaults"] = {"micro_batch_size": 32, **self.defaults}
 
+    # There is no setup(): which models are needed depends on the data, and the Hugging Face cache
+    # has its own locks.
+
     def examples(self, listing: Listing, split: str) -> list[Example]:
         """One set's examples, from its rows."""
         raise NotImplementedError

@@ -37,10 +37,8 @@ class ImageClassification(ImageTask):
 
     def examples(self, listing: Listing, split: str) -> list[Example]:
         texts, labels = self._texts(listing, split), self._labels(listing, split)
-        rows, annotated = (
-            zip(listing.files, listing.places, texts, labels, strict=True),
-            any(labels),
-        )
+        rows = zip(listing.files, listing.places, texts, labels, strict=True)
+        annotated = any(labels)
         examples = [Example(*row, annotated) for row in rows]
         if split == "val" and self.val_batches and listing.in_folders:
             turns: dict[Any, Any] = defaultdict(count)  # or the first batches would be one class

@@ -109,7 +109,7 @@ def _beside(path: Path) -> list[Path]:
     """Where the images that a file lists may be. The split's own folder wins."""
     root = path.parent.parent if path.parent.name == "annotations" else path.parent
     split = path.stem.removeprefix("captions_")
-    return [root / split, root / "images" / split, root, root / "images"]
+    return [root / split, root / f"{split}_images", root / "images" / split, root, root / "images"]
 
 
 def _locate(names: list[Any], places: list[str], folders: list[Path]) -> list[Path]:
