@@ -14,7 +14,7 @@ from raytrain.engine.group import Group
 from raytrain.engine.model import Autocast
 from raytrain.engine.optimizers import peak_rates
 from raytrain.engine.schedule import resolve
-from raytrain.engine.stream import cut, micro_batch_count
+from raytrain.engine.stream import Stream, cut, micro_batch_count
 from raytrain.engine.task_state import TaskSnapshot
 from raytrain.engine.workbench import Workbench
 from raytrain.errors import InputError, StorageError
@@ -134,7 +134,8 @@ def check_split(
 ) -> None:
     """Refuse to split a batch whose loss would change. If the run splits none, point it out."""
     most = config.workers[1] if isinstance(config.workers, tuple) else bench.group.size
-    splits = micro_batch_count(config, most) > 1
+    by_length = isinstance(bench.stream, Stream) and bench.stream.cuts_freely(config)
+    splits = by_length or micro_batch_count(config, most) > 1
     if not config.check_split or ("split", splits) in bench.checks_passed:
         return
     if finding := split_check.split_dependence(bench, model, autocast, config):

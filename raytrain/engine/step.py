@@ -87,9 +87,10 @@ class Learner:
     def step(self, step: int, batches: Iterator[tuple[Piece, Any]]) -> Outcome:
         self._task.step = step
         self.buffers.remember()
-        terms = []
-        for left in reversed(range(self._share)):
+        terms, left = [], self._share
+        while left:
             piece, batch = next(batches)
+            left = left - 1 if piece.left is None else piece.left
             self._seed(step, piece)
             terms.append((piece.number, self._accumulate(piece, batch, last=not left)))
         if not self._share:  # more workers than micro-batches: it still takes part in the reduction
@@ -136,14 +137,15 @@ class Learner:
         # Gradients are reduced once a step, during the last backward pass.
         with self._ddp.no_sync() if self._ddp and not last else contextlib.nullcontext():
             total = self._forward(batch, len(piece.indices))
-            self._backward(total, self._objective.terms.weight)
+            whole_step = len(piece.indices) == self._config.batch_size
+            self._backward(total, self._objective.terms.weight, whole_step)
         return self._objective.terms
 
-    def _backward(self, total: Any, weight: Scalar) -> None:
+    def _backward(self, total: Any, weight: Scalar, whole_step: bool) -> None:
         if not (isinstance(total, torch.Tensor) and total.requires_grad):
             return
         # A whole step of weight 0 is skipped, whatever its gradient.
-        alone = self._share == self._group.size == 1
+        alone = whole_step and self._group.size == 1
         if alone or (not isinstance(weight, torch.Tensor) and weight > 0):
             total.backward()
             return

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raytrain.config import Config
+from raytrain.engine.by_length import cheapest_cuts, deal
 from raytrain.engine.seeds import derive, seed_all
 from raytrain.engine.shuffle import shuffled
 from raytrain.errors import InputError
@@ -20,6 +21,8 @@ class Piece(NamedTuple):
     step: int
     number: int
     indices: np.ndarray
+    left: int | None = None
+    """How many more this rank has in the step, where that differs from one step to the next."""
 
 
 def cut(indices: np.ndarray, micro_batch_size: int | None, workers: int) -> list[np.ndarray]:
@@ -83,11 +86,35 @@ class Stream:
         assert config.steps is not None
         batches = self.batches(start, config.batch_size)
         for step, indices in zip(range(start, config.steps), batches, strict=False):
-            if self._lengths is not None:
-                indices = indices[np.argsort(-self._lengths[indices], kind="stable")]
-            parts = cut(indices, config.micro_batch_size, workers)
-            for number in range(rank, len(parts), workers):
-                yield Piece(step, number, parts[number])
+            if self._lengths is None:
+                parts = cut(indices, config.micro_batch_size, workers)
+                yield from (Piece(step, n, parts[n]) for n in range(rank, len(parts), workers))
+            else:
+                own = self._by_length(indices, self._lengths, config, rank, workers)
+                for done, (number, part) in enumerate(own, start=1):
+                    yield Piece(step, number, part, left=len(own) - done)
+
+    def cuts_freely(self, config: Config) -> bool:
+        """Whether the lengths decide how many micro-batches a step has.
+
+        Not on a GPU, where a further pass may cost more than all the padding that it saves, nor
+        if examples are meant to interact.
+        """
+        free = self._lengths is not None and config.check_split and not config.micro_batch_size
+        return free and self._task.device.type == "cpu"
+
+    def _by_length(
+        self, indices: np.ndarray, lengths: np.ndarray, config: Config, rank: int, workers: int
+    ) -> list[tuple[int, np.ndarray]]:
+        """One rank's micro-batches of a step, with their numbers."""
+        indices = indices[np.argsort(-lengths[indices], kind="stable")]
+        if self.cuts_freely(config):
+            own = indices[deal(lengths[indices], workers) == rank] if workers > 1 else indices
+            parts = np.split(own, cheapest_cuts(lengths[own])) if len(own) else []
+            return [(rank + n * workers, part) for n, part in enumerate(parts)]
+        parts = cut(indices, config.micro_batch_size, workers)
+        ranks = deal(np.array([len(part) * lengths[part[0]] for part in parts]), workers)
+        return [(number, part) for number, part in enumerate(parts) if ranks[number] == rank]
 
     def _seek(self, position: int, batch_size: int) -> tuple[int, int]:
         """The epoch that holds `position`, and the position at which that epoch begins."""
