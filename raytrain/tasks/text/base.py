@@ -1,0 +1,209 @@
+"""What the text tasks share: the tokenizer, the data, the loss and the scoring."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import torch
+from pydantic import Field
+
+import raytrain
+from raytrain.config import ALTERNATIVES
+from raytrain.tasks.extras import require
+from raytrain.tasks.records import SUFFIXES, Records, read_records
+from raytrain.tasks.splits import load_split
+from raytrain.tasks.text.batches import Batch, Example, pad
+from raytrain.tasks.text.models import SMALL, SMALL_POSITIONS, pretrained
+from raytrain.tasks.vocabulary import SMALLEST, learn_vocabulary, tokenizer_for
+
+Positive = Annotated[int, Field(ge=1)]
+LossTerm = Callable[[Any, Batch, Any], torch.Tensor]
+
+_TERM = "_loss_term_"
+
+
+class TextTask(raytrain.Task):
+    """A Hugging Face model whose output has `.loss`, trained on tables of text."""
+
+    constant_state = True
+
+    fine_tuning_lr: ClassVar[float] = 5e-5
+    tokenizer_options: ClassVar[Mapping[str, Any]] = {}
+    advice_on_length: ClassVar[str] = "Shorten them, or set task.truncate=true to drop their ends."
+    answers: tuple[str, str]
+    """The column of labels or targets, and the setting that names it."""
+
+    def __init__(
+        self,
+        data: str | Path,
+        model: str,
+        max_length: Positive | None = None,
+        truncate: bool = False,
+        headline: str | None = None,
+        extra_loss_scale: Annotated[float, Field(ge=0)] = 0.001,
+        width: Annotated[int, Field(ge=32, multiple_of=32)] = 128,
+        layers: Positive = 2,
+        dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1,
+        vocabulary_size: Annotated[int, Field(ge=SMALLEST)] = 4000,
+    ) -> None:
+        require(type(self).__name__, "transformers")
+        self.data, self.model_name = data, model
+        self.max_length, self.truncate = max_length, truncate
+        self.headline, self.extra_loss_scale = headline, extra_loss_scale
+        self.width, self.layers, self.dropout = width, layers, dropout
+        self.vocabulary_size = vocabulary_size
+        self._learned: dict[str, Any] | None = None
+        vars(self)["defaults"] = self._defaults()
+
+    def add_loss_term(self, name: str, term: LossTerm) -> None:
+        """Add `extra_loss_scale` times `term(model, batch, output)` to this task's loss."""
+        if name in ("loss", "model_loss", "weight"):
+            raise raytrain.InputError(f"The name {name!r} is taken. Give the loss term another.")
+        # An attribute each, because those are carried over when a setting constructs the task anew.
+        setattr(self, _TERM + name, term)
+
+    def texts(self, records: Records) -> Iterable[str]:
+        """The text that a small model's vocabulary is learned from."""
+        raise NotImplementedError
+
+    def examples(self, records: Records, labelled: bool) -> list[Example]:
+        """One for each row."""
+        raise NotImplementedError
+
+    def decode_label(self, label: Any) -> Any:
+        """A label or target from the data, as predictions are compared with it."""
+        return label
+
+    def score(self, predictions: list[Any], labels: list[Any]) -> dict[str, float]:
+        """Figures over one set. The first is its headline, unless `task.headline` names another."""
+        raise NotImplementedError
+
+    def learn(self, train: Records) -> dict[str, Any]:
+        """What the model's shape and meaning take from the training split. The run keeps it."""
+        if self.model_name != SMALL:
+            return {}
+        return {"vocabulary": learn_vocabulary(self.texts(train), self.vocabulary_size)}
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if self.model_name == SMALL:
+            tokenizer = tokenizer_for(self.state_dict()["vocabulary"])
+            tokenizer.model_max_length = SMALL_POSITIONS
+            return tokenizer
+        tokenizer = pretrained("AutoTokenizer", self.model_name, **self.tokenizer_options)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        return tokenizer
+
+    def setup(self) -> None:
+        if self.model_name != SMALL:
+            _ = self.tokenizer  # downloaded by the worker that goes first
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._learned is None:
+            self._learned = self.learn(self._load("train", read_records))
+        return self._learned
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        own = state if self._learned is None else self._learned
+        if changed := [key for key in own | state if own.get(key) != state.get(key)]:
+            raise raytrain.InputError(
+                f"The training split in {self.data} no longer gives the {' and '.join(changed)} "
+                "that this run was trained with. Put the data back, or use a new name."
+            )
+        self._learned = state
+
+    def dataset(self, split: str) -> Any:
+        return self._load(split, self._read)
+
+    def lengths(self, dataset: Any) -> list[int]:
+        return [len(example.inputs["input_ids"]) for example in dataset]
+
+    def collate(self, examples: list[Example]) -> Batch:
+        return pad(examples, self.tokenizer.pad_token_id)
+
+    def loss(self, model: Any, batch: Batch) -> dict[str, Any]:
+        if "unlabelled" in batch:
+            raise raytrain.InputError(f"A loss needs labels, but {batch['unlabelled']}")
+        output = model(**batch["inputs"])
+        losses = {"loss": output.loss, "weight": batch["weight"]}
+        terms = {
+            name.removeprefix(_TERM): term(model, batch, output).mean()
+            for name, term in vars(self).items()
+            if name.startswith(_TERM)
+        }
+        if terms:
+            total = output.loss + self.extra_loss_scale * sum(terms.values())
+            losses |= {"loss": total, "model_loss": output.loss, **terms}
+        return losses
+
+    def metrics(self, predictions: list[Any]) -> dict[str, float]:
+        scored = [row for row in predictions if row.get("label") is not None]
+        if not scored:
+            raise raytrain.InputError(f"A set in {self.data} has no labels to be scored against.")
+        figures = self.score([r["prediction"] for r in scored], [r["label"] for r in scored])
+        headline = self.headline or next(iter(figures))
+        if headline not in figures:
+            raise raytrain.InputError(
+                f"task.headline={headline} is not one of this task's figures: {', '.join(figures)}."
+            )
+        return {**figures, "mean": figures[headline]}  # val/mean is its mean over the sets
+
+    def columns(self, batch: Batch, **predicted: list[Any]) -> dict[str, list[Any]]:
+        """What `predict` returns: these columns, and those of the batch's rows."""
+        columns = {name: [row[name] for row in batch["rows"]] for name in batch["rows"][0]}
+        if "label" in columns:
+            columns["label"] = [
+                None if label is None else self.decode_label(label) for label in columns["label"]
+            ]
+        return columns | predicted
+
+    def tokenize(self, records: Records, column: str, **texts: Any) -> Any:
+        """The tokenizer's output for every row. What it cannot hold or spell is pointed out."""
+        tokenizer = self.tokenizer
+        limit = min(self.max_length or tokenizer.model_max_length, tokenizer.model_max_length)
+        cutting = {"truncation": True, "max_length": min(limit, 2**31)} if self.truncate else {}
+        encoded = tokenizer(**texts, **cutting, verbose=False)
+        ids, unknown = encoded["input_ids"], tokenizer.unk_token_id
+        if long := [i for i, tokens in enumerate(ids) if len(tokens) > limit]:
+            raise raytrain.InputError(
+                f"{records.where(long[0])}: column {column!r} has {len(ids[long[0]])} tokens, and "
+                f"the limit is {limit} (rows over it: {len(long)} of {len(ids)}). "
+                + self.advice_on_length
+            )
+        if lossy := [i for i, tokens in enumerate(ids) if unknown in tokens]:
+            warnings.warn(
+                f"{records.where(lossy[0])}: column {column!r} has characters that "
+                f"{self.model_name} knows only as {tokenizer.unk_token} "
+                f"(such rows: {len(lossy)} of {len(ids)}).",
+                stacklevel=2,
+            )
+        return encoded
+
+    def _load(self, split: str, read: Callable[[Path], Any]) -> Any:
+        return load_split(self.data, split, read, SUFFIXES)
+
+    def _read(self, path: Path) -> list[Example]:
+        records = read_records(path)
+        column, setting = self.answers
+        if records.has_values(column):
+            return self.examples(records, labelled=True)
+        reason = (
+            f"{path} has no values in a column {column!r}. Its columns: "
+            f"{', '.join(map(repr, records.columns))}. Choose one with {setting}=NAME."
+        )
+        return [e._replace(unlabelled=reason) for e in self.examples(records, labelled=False)]
+
+    def _defaults(self) -> dict[str, Any]:
+        """The usual settings for this kind of model, under the `defaults` of a subclass."""
+        usual: dict[str, Any] = (
+            {"steps": 2000, "lr": 1e-3}
+            if self.model_name == SMALL
+            else {"epochs": 3, "lr": self.fine_tuning_lr, "space": "fine-tuning"}
+        )
+        usual |= {"batch_size": 32, "schedule": "linear", "warmup_share": 0.05}
+        usual |= {"maximize": "val/mean"}
+        own = type(self).defaults
+        replaced = {name for rivals in ALTERNATIVES if own.keys() & rivals for name in rivals}
+        return {name: value for name, value in usual.items() if name not in replaced} | dict(own)
