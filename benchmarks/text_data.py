@@ -57,13 +57,13 @@ def write(folder: Path, splits: dict[str, list[Row]]) -> None:
     print(f"{folder}: " + ", ".join(f"{split} {len(rows)}" for split, rows in splits.items()))
 
 
-def sentiment(folder: Path, rated: dict[str, list[tuple[str, float]]]) -> None:
+def sentiment(folder: Path, rated: dict[str, list[tuple[str, float]]], one_in: int) -> None:
     splits: dict[str, list[Row]] = {"train": [], **{f"val_{domain}": [] for domain in rated}}
     for domain, sentences in rated.items():
         for text, rating in sentences:
             if abs(rating) >= NEUTRAL:
                 row = {"text": text, "label": "positive" if rating > 0 else "negative"}
-                splits[f"val_{domain}" if held_out(text, 10) else "train"].append(row)
+                splits[f"val_{domain}" if held_out(text, one_in) else "train"].append(row)
     write(folder, splits)
     for domain in rated:
         counts = Counter(row["label"] for row in splits[f"val_{domain}"])
@@ -85,6 +85,22 @@ def capitals(folder: Path, sentences: list[tuple[str, float]]) -> None:
     print(
         f"  a capital for the first word only: accuracy {accuracy(guess, true):.3f}, "
         f"macro F1 {macro_f1(guess, true):.3f}"
+    )
+
+
+def rewriting(folder: Path, sentences: list[tuple[str, float]]) -> None:
+    """From a short sentence's bare lower-case words to the sentence as it was written."""
+    splits: dict[str, list[Row]] = {"train": [], "val": []}
+    for text, _ in sentences:
+        if 3 <= len(words := re.findall(r"[\w']+", text.lower())) <= 12:
+            row = {"source": " ".join(words), "target": text}
+            splits["val" if held_out(text, 25) else "train"].append(row)
+    write(folder, splits)
+    guess = [row["source"].capitalize() + "." for row in splits["val"]]
+    true = [row["target"] for row in splits["val"]]
+    print(
+        f"  a first capital and a full stop: exact {accuracy(guess, true):.3f}, "
+        f"word error rate {word_error_rate(guess, true):.3f}"
     )
 
 
@@ -117,6 +133,8 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     arguments = parser.parse_args()
     rated = rated_sentences(arguments.archive)
-    sentiment(arguments.folder / "sentiment", rated)
+    sentiment(arguments.folder / "sentiment", rated, one_in=10)
+    sentiment(arguments.folder / "sentiment-brief", rated, one_in=100)
+    rewriting(arguments.folder / "rewriting", rated["news"])
     capitals(arguments.folder / "capitals", rated["news"])
     pronunciation(arguments.folder / "pronunciation")
