@@ -272,7 +272,7 @@ def _find(reference: str) -> Any:
     elif not where:
         raise InputError(
             f"Unknown task {reference!r}.{did_you_mean(reference, BUILT_IN)} Give a built-in task "
-            f"({', '.join(BUILT_IN)}), module:Class, file.py:Class or a .toml file."
+            f"({', '.join(BUILT_IN)}), module:Class, file.py:Class or, as a command, a .toml file."
         )
     module = _import_file(where) if where.endswith(".py") else _import_module(where)
     tasks = {

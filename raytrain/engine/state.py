@@ -67,6 +67,8 @@ def restore_parts(
     parts: Mapping[str, Any], task: Task, learner: Learner, meter: Meter, group: Group
 ) -> None:
     averages = learner.averages
+    # First, since the task can say better than a shape what has changed.
+    task.load_state_dict(parts.get(f"task_{group.rank}_of_{group.size}", parts["task"]))
     try:
         learner.model.load_state_dict(parts["model"])
     except RuntimeError as error:
@@ -76,5 +78,4 @@ def restore_parts(
         ) from None
     averages.load(parts["engine"]["averages"], {d: parts[f"ema_{d}"] for d in averages.decays})
     learner.optimizer.load_state_dict(parts["optimizer"])
-    task.load_state_dict(parts.get(f"task_{group.rank}_of_{group.size}", parts["task"]))
     meter.load_state_dict(parts["engine"]["meter"])
