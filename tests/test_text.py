@@ -11,6 +11,7 @@ import sacrebleu
 import torch
 from sklearn.metrics import accuracy_score, f1_score
 from toys import values
+from transformers import BertTokenizer
 
 from raytrain import InputError
 from raytrain.recipe import make_task
@@ -191,6 +192,14 @@ def test_bad_rows_are_named(tmp_path, kind, row, message):
     write(tmp_path / "val_a.jsonl", [row])
     with pytest.raises(InputError, match=message):
         task.dataset("val")
+
+
+def test_characters_that_the_tokenizer_does_not_know_are_pointed_out(tmp_path):
+    task, _ = prepare(TextClassification, tmp_path)
+    task.tokenizer = BertTokenizer({"[PAD]": 0, "[UNK]": 1, "[CLS]": 2, "[SEP]": 3, "dog": 4})
+    write(tmp_path / "test.jsonl", [{"text": "dog"}, {"text": "dog 猫"}])
+    with pytest.warns(UserWarning, match=r"line 2.*only as \[UNK\] \(such rows: 1 of 2"):
+        task.dataset("test")
 
 
 def test_truncation_is_done_when_asked(tmp_path):
