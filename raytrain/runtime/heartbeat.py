@@ -15,6 +15,7 @@ import ray
 from raytrain.engine.pulse import Pulse
 from raytrain.errors import StorageError
 from raytrain.runtime.hangs import Beat
+from raytrain.runtime.watch import Wants
 
 _SECONDS_BEFORE_A_STACK = 1.0
 _WAITING_PLACES = ("/torch/distributed/", "/torch/autograd/", "/raytrain/engine/group.py")
@@ -26,10 +27,12 @@ class Line(NamedTuple):
 
     tower: Any
     group: str
+    wants: Wants
 
-    def ask(self, method: str, *arguments: Any) -> Any:
+    def ask(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
         """Call a method of the group's `Watch`."""
-        return ray.get(self.tower.ask.remote(self.group, method, *arguments))
+        answer = self.tower.ask.remote(self.group, self.wants, method, *arguments)
+        return ray.get(answer, timeout=timeout)
 
 
 @contextlib.contextmanager
@@ -48,7 +51,7 @@ def beating(line: Line, rank: int, size: int) -> Iterator[Pulse]:
         beat = Beat(attempt, rank, size, name, node, pulse.run, *place, pulse.first_step, *stack)
         # Training must not depend on the tower, nor a busy tower be sent more.
         with contextlib.suppress(ray.exceptions.RayError, StorageError):
-            order, lines = ray.get(line.tower.beat.remote(line.group, beat, actor), timeout=10)
+            order, lines = line.ask("hear", beat, actor, timeout=10)
             pulse.order = order or pulse.order
             for text in lines:
                 pulse.log(text)

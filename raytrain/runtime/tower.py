@@ -7,8 +7,7 @@ from typing import Any
 
 import ray
 
-from raytrain.engine.pulse import Order
-from raytrain.runtime.hangs import Beat, Patience
+from raytrain.runtime.hangs import Patience
 from raytrain.runtime.heartbeat import Line
 from raytrain.runtime.watch import Wants, Watch
 
@@ -19,19 +18,19 @@ class Tower:
     def __init__(self, hang_seconds: float | None) -> None:
         self._patience = Patience(hang_seconds)
         self._watches: dict[str, Watch] = {}
+        self._forgotten: set[str] = set()
         self._notes: list[str] = []
 
-    def watch(self, group: str, wants: Wants) -> None:
-        self._watches[group] = Watch(wants, self._patience, self._notes.append)
-
     def forget(self, group: str) -> None:
-        del self._watches[group]
+        self._watches.pop(group, None)
+        self._forgotten.add(group)
 
-    def beat(self, group: str, beat: Beat, actor: Any) -> tuple[Order | None, list[str]]:
-        return self._watches[group].hear(beat, actor) if group in self._watches else (None, [])
-
-    def ask(self, group: str, method: str, *arguments: Any) -> Any:
-        return getattr(self._watches[group], method)(*arguments)
+    def ask(self, group: str, wants: Wants, method: str, *arguments: Any) -> Any:
+        """Calls from different processes come in any order, so the first one starts the watch."""
+        watch = self._watches.get(group) or Watch(wants, self._patience, self._notes.append)
+        if group not in self._forgotten:
+            self._watches[group] = watch
+        return getattr(watch, method)(*arguments)
 
     def stop(self) -> bool:
         return any([watch.stop() for watch in self._watches.values()])  # noqa: C419
@@ -61,8 +60,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         ray.kill(self._tower)
 
     def watch(self, group: str, wants: Wants) -> Line:
-        self._tower.watch.remote(group, wants)
-        return Line(self._tower, group)
+        return Line(self._tower, group, wants)
 
     def forget(self, group: str) -> None:
         self._tower.forget.remote(group)
