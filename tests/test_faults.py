@@ -187,6 +187,14 @@ def test_a_first_step_may_take_longer_than_hang_seconds():
     assert attempt.hang(601)
 
 
+def test_a_frozen_worker_is_placed_by_those_that_wait_for_it():
+    attempt = Attempt(Patience(5), 0)
+    attempt.hear(beat(1, 0, "starting"), 0)
+    for now in (0, 6):
+        attempt.hear(beat(0, 4, waiting=True), now)
+    assert attempt.hang(6)[1].endswith("6 s in step 4. Its process does not answer.")
+
+
 def test_idle_workers_do_not_hang():
     attempt = Attempt(Patience(1), 0)
     attempt.hear(beat(0, 7, "idle"), 0)

@@ -99,6 +99,9 @@ class Attempt:
         silent = self.silences(now)
         # On a GPU the others run on into their next step before they have to wait.
         beat = min(busy, key=lambda b: (b.rank not in silent, b.waiting, b.step, b.rank))
+        if beat.rank in silent:  # its last word may be from well before it stopped
+            peer = next((b for b in busy if b.rank not in silent), beat)
+            beat = beat._replace(run=peer.run, phase=peer.phase, step=peer.step)
         if (seconds := now - self._moved_at) < self._patience.limit(beat):
             return None
         text = f"Rank {beat.name} has stood still for {seconds:.0f} s "

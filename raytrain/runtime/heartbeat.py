@@ -19,7 +19,7 @@ from raytrain.runtime.watch import Wants
 
 _SECONDS_BEFORE_A_STACK = 1.0
 _WAITING_PLACES = ("/torch/distributed/", "/torch/autograd/", "/raytrain/engine/group.py")
-_PLUMBING = ("/raytrain/engine/", "/raytrain/runtime/", "/ray/", "/threading.py")
+_PLUMBING = ("/raytrain/engine/", "/raytrain/runtime/", "/ray/", "/threading.py", "/torch/nn/")
 
 
 class Line(NamedTuple):
