@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -47,7 +48,8 @@ def predict(
     `out` is a new .parquet or .jsonl file, by default in the run's folder.
     """
     found = best_run(run)
-    file = found.folder / f"predictions/{split}-{time.strftime('%Y%m%d-%H%M%S')}.parquet"
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    file = found.folder / f"predictions/{split}-{stamp}.parquet"
     if out is not None:
         file = Folder(lasting_place(os.fspath(out)))
     kind = os.path.splitext(file.name)[1].lower()
@@ -58,6 +60,8 @@ def predict(
     task, config = _prepare(found, task, settings)
     if not defines(task, "predict"):
         raise InputError(f"{type(task).__name__} needs a predict() method for this.")
+    file.parent.write(f".{stamp}")  # fail now, not after the work
+    file.parent.delete(f".{stamp}")
     rows = _score(found, task, config, split, predictions=True)
     file.parent.write(file.name, _parquet(rows) if kind == ".parquet" else _json_lines(rows))
     return str(file)

@@ -122,6 +122,7 @@ def identity_of(task: Task) -> dict[str, Any]:
         "reference": _reference(cls),
         "settings": _as_json(settings),
         "opaque": [name for name, value in arguments_of(task).items() if _is_opaque(value)],
+        "paths": {} if in_job_folder() else _relative_paths(task),
         "source": xxhash.xxh3_64_hexdigest(source),
     }
 
@@ -131,8 +132,14 @@ def stored_task(identity: Mapping[str, Any], task: Any, settings: Mapping[str, A
     if isinstance(task, Task):
         return make_task(task, settings)
     try:
-        cls = _find(task or identity.get("reference", "")) if not isinstance(task, type) else task
+        cls: Any = (
+            _find(task or identity.get("reference", "")) if not isinstance(task, type) else task
+        )
     except InputError as error:
+        if task and os.path.exists(task) and not task.endswith(".py"):
+            raise InputError(
+                f"{task} is not a task. For other data, write task.data={task}."
+            ) from None
         if task:
             raise
         raise InputError(
@@ -141,9 +148,24 @@ def stored_task(identity: Mapping[str, Any], task: Any, settings: Mapping[str, A
     known = _parameters(cls)
     defaults = _as_json({name: p.default for name, p in known.items()})
     given = {k: v for k, v in identity["settings"].items() if k in known and v != defaults[k]}
+    given |= {k: path for k, path in identity.get("paths", {}).items() if os.path.exists(path)}
+    given = {k: v for k, v in given.items() if k in known and k not in cls.training_only}
     for name in given.keys() & identity.get("opaque", ()):
         given[name] = {UNSAVED: given[name]}
     return make_task(cls, given | dict(settings))
+
+
+def _relative_paths(task: Task) -> dict[str, str]:
+    """Where the arguments that name files lead, so that a run can be scored from anywhere."""
+    parameters = _parameters(type(task))
+
+    def is_path(name: str, value: Any) -> bool:
+        declared = name in parameters and "Path" in str(parameters[name].annotation)
+        spelt_so = isinstance(value, str) and (declared or name == "data" or "/" in value)
+        return (spelt_so or isinstance(value, Path)) and os.path.exists(value)
+
+    arguments = arguments_of(task).items()
+    return {k: os.path.abspath(v) for k, v in arguments if is_path(k, v) and not os.path.isabs(v)}
 
 
 def _as_json(settings: Mapping[str, Any]) -> dict[str, Any]:

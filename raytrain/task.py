@@ -34,6 +34,9 @@ class Task:
     Loader processes can then be used, and a stored run is scored without its training data.
     """
 
+    training_only: ClassVar[Sequence[str]] = ()
+    """Constructor arguments, such as a limit on validation, that scoring a run leaves out."""
+
     step: int = 0
     """Optimizer steps done so far."""
     config: Config

@@ -108,7 +108,9 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    if isinstance(value, str | int | float | None):
+    if isinstance(value, str):  # a file's name need not be valid UTF-8
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, int | float | None):
         return value
     raise InputError(
         f"predict() gave a {type(value).__name__}, which cannot be written. Give numbers, strings "

@@ -1,6 +1,7 @@
 """Label names, and the numbers that a model knows them by."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -25,6 +26,12 @@ class Labels:
             raise raytrain.InputError(
                 f"The training split needs at least two different labels, but has only {found}."
             )
+        for name in found:
+            if (whole := re.fullmatch(r"(-?[0-9]+)\.0+", name)) and whole[1] in found:
+                raise raytrain.InputError(
+                    f"The training split has both the labels {whole[1]!r} and {name!r}. "
+                    "Write them alike, or rename one if they are two classes."
+                )
         return cls(found)
 
     def __len__(self) -> int:
@@ -45,7 +52,7 @@ def label_name(value: Any, where: str) -> str:
     """A label as a file holds it, as text without spaces around it. A blank one is an error."""
     if not (name := as_text(value, f"{where}: the label").strip()):
         raise raytrain.InputError(f"{where}: the label has no value.")
-    return name
+    return unicodedata.normalize("NFC", name)  # macOS takes accents apart in folders' names
 
 
 def _natural(name: str) -> tuple[int, int, str]:

@@ -57,6 +57,8 @@ class Records:
 def as_text(value: Any, where: str) -> str:
     """The same text for a value whichever format held it: 1, 1.0 and "1" are all "1"."""
     if isinstance(value, str):
+        if half := re.search("[\ud800-\udfff]", value):
+            raise raytrain.InputError(f"{where} has half of a character, {half[0]!r}. Remove it.")
         return value
     if value is None or (isinstance(value, float) and math.isnan(value)):
         raise raytrain.InputError(f"{where} has no value.")
@@ -138,8 +140,11 @@ def _tab_fields(path: Path, text: str) -> _Fields:
         quoted = _fields(path, text, "\t")
     except raytrain.InputError:
         return plain
-    swallows_rows = len(quoted) < len(plain) and len({len(fields) for _, fields in plain}) == 1
-    return plain if swallows_rows else quoted
+    if len(quoted) == len(plain):
+        return quoted
+    width = len("\t".join(plain[0][1]).rstrip("\t").split("\t"))
+    every_line_is_a_row = all(len(f) >= width and not any(f[width:]) for _, f in plain)
+    return plain if every_line_is_a_row else quoted
 
 
 def _read_json_lines(path: Path) -> Records:

@@ -25,9 +25,10 @@ def load_split(
         forms = [f"{split}{suffix}" for suffix in suffixes] + [f"{split}/"] * folders
         names = sorted(p.name for p in _entries(Path(data).expanduser()))
         shown = ", ".join(names[:_MOST_NAMES_SHOWN]) + ", ..." * (len(names) > _MOST_NAMES_SHOWN)
+        alone = "" if split == "train" else " task.data may also be that one set's file or folder."
         raise raytrain.InputError(
             f"{data} has no {split} split. It needs one of {', '.join(forms)}, "
-            f"and holds: {shown or 'nothing'}."
+            f"and holds: {shown or 'nothing'}.{alone}"
         )
     if found.keys() == {""}:
         return read(found[""])
@@ -62,6 +63,8 @@ def find_split(
             )
         if name is not None:
             found[name] = path
+    if "" in found and split != "val":  # test_predictions.jsonl beside test.csv is not a set
+        return {"": found[""]}
     return dict(sorted(found.items()))
 
 

@@ -35,6 +35,7 @@ class ImageTask(raytrain.Task):
 
     defaults: ClassVar = {"lr": 8e-4, "warmup_steps": 100, "batch_size": 256, "space": "images"}
     constant_state = True
+    training_only = ("val_batches",)
 
     def __init__(
         self,
@@ -189,6 +190,9 @@ class ImageTask(raytrain.Task):
         if split in SCORED:
             for example in examples:
                 self.check_target(example)
+        elif not examples[0].annotated and not listing.in_folders:  # for the error of a loss
+            columns = ", ".join(map(repr, listing.columns))
+            examples = [replace(e, place=f"{e.place} (columns: {columns})") for e in examples]
         if split == "val" and self.val_batches:
             examples = examples[: self.val_batches * self.config.batch_size]
         return Images(examples, self.image_size)

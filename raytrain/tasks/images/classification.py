@@ -99,6 +99,11 @@ class ImageClassification(ImageTask):
             used = column != "text" or listing.has_values(column)
         else:
             used = self.uses_text
+            if used and (column is None or listing.in_folders):
+                raise raytrain.InputError(
+                    f"This run was trained on images with text, and {listing.path} gives none. "
+                    "List the images in a table, and name its column with task.text_column."
+                )
         if used and column is not None:
             return [[" ".join(texts)] for texts in listing.text_lists(column)]
         if self._names_language_model:
@@ -114,6 +119,6 @@ def _label(example: Example) -> str:
     if example.label is None:
         raise raytrain.InputError(
             f"{example.place} has no label, so it has no loss. Put each image in a folder named "
-            "for its class, or give its label in a metadata.csv."
+            "for its class, or give its label in a table's task.label_column."
         )
     return example.label

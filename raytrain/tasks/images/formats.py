@@ -84,13 +84,25 @@ def read_images(path: Path) -> Listing:
     found = walk(path) if path.is_dir() else [path]
     files = [file for file in found if file.suffix.lower() in IMAGE_SUFFIXES]
     ways = [file.relative_to(path).parts for file in files]
+    labels = {way[0] for way in ways if len(way) > 1}
+    if labels and all(len(way) > 1 for way in ways):
+        for folder in visible(path):
+            if (
+                folder.is_dir()
+                and folder.name not in labels
+                and (other := next(walk(folder), None))
+            ):
+                raise raytrain.InputError(
+                    f"{folder} looks like a class, but has only files such as {other.name}, which "
+                    "is no known kind of image. Convert them, or move the folder away."
+                )
     rows = [{"label": way[0]} if len(way) > 1 else {} for way in ways]
     return _listing(path, rows, files, [str(file) for file in files])
 
 
 def visible(folder: Path) -> list[Path]:
     names = sorted(os.listdir(folder))
-    return [folder / name for name in names if not name.startswith((".", "__MACOSX"))]
+    return [folder / name for name in names if not name.startswith((".", "__MACOSX", "@eaDir"))]
 
 
 def walk(folder: Path) -> Iterator[Path]:

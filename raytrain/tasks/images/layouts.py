@@ -24,11 +24,21 @@ def list_split(
     read = partial(_read, image_column=image_column)
     if coco := _coco_file(data, split):
         return read(coco)
+    if split not in ("train", "val") and _is_one_set(data, split):
+        return read(data)
     if find_split(data, split, _LIST_SUFFIXES):  # a folder of that name then holds its images
         return load_split(data, split, read, _LIST_SUFFIXES)
-    if split not in ("train", "val") and not any(_has(data, s) for s in (split, "train", "val")):
-        return read(data)
     return load_split(data, split, read, _LIST_SUFFIXES, folders=True)
+
+
+def _is_one_set(data: Path, split: str) -> bool:
+    """Whether `data` is the split itself, and not a folder that holds splits."""
+    if "" in find_split(data, split, _LIST_SUFFIXES) | find_split(data, split, folders=True):
+        return False
+    loose = any(path.suffix.lower() in formats.IMAGE_SUFFIXES for path in formats.visible(data))
+    if set_name(data.resolve().name, split) == "":  # one of its classes may be called train
+        return not (_has(data, "train") and _has(data, "val"))
+    return not any(_has(data, name) for name in ("train", "val", *([] if loose else [split])))
 
 
 def _has(data: Path, split: str) -> bool:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -55,6 +55,7 @@ class TextTask(raytrain.Task):
         self.width, self.layers, self.dropout = width, layers, dropout
         self.vocabulary_size = vocabulary_size
         self._learned: dict[str, Any] | None = None
+        self._stored_terms: list[str] = []
         vars(self)["defaults"] = self._defaults()
 
     def add_loss_term(self, name: str, term: LossTerm) -> None:
@@ -103,9 +104,12 @@ class TextTask(raytrain.Task):
     def state_dict(self) -> dict[str, Any]:
         if self._learned is None:
             self._learned = self.learn(self._load("train", read_records))
-        return self._learned
+        terms = list(self._terms()) or self._stored_terms
+        return self._learned | ({"terms": terms} if terms else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        self._stored_terms = state.pop("terms", [])
         own = state if self._learned is None else self._learned
         if changed := [key for key in own | state if own.get(key) != state.get(key)]:
             raise raytrain.InputError(
@@ -115,7 +119,7 @@ class TextTask(raytrain.Task):
         self._learned = state
 
     def dataset(self, split: str) -> Any:
-        return self._load(split, self._read)
+        return self._load(split, partial(self._read, scored=split in ("train", "val")))
 
     def lengths(self, dataset: Any) -> list[int]:
         return [len(example.inputs["input_ids"]) for example in dataset]
@@ -126,13 +130,14 @@ class TextTask(raytrain.Task):
     def loss(self, model: Any, batch: Batch) -> dict[str, Any]:
         if "unlabelled" in batch:
             raise raytrain.InputError(f"A loss needs labels, but {batch['unlabelled']}")
+        if missing := [name for name in self._stored_terms if name not in self._terms()]:
+            raise raytrain.InputError(
+                f"The run's loss has the added term {missing[0]!r}, which this task lacks. "
+                "Give the task with its terms, as in raytrain.evaluate(run, task)."
+            )
         output = model(**batch["inputs"])
         losses = {"loss": output.loss, "weight": batch["weight"]}
-        terms = {
-            name.removeprefix(_TERM): term(model, batch, output).mean()
-            for name, term in vars(self).items()
-            if name.startswith(_TERM)
-        }
+        terms = {name: term(model, batch, output).mean() for name, term in self._terms().items()}
         if terms:
             total = output.loss + self.extra_loss_scale * sum(terms.values())
             losses |= {"loss": total, "model_loss": output.loss, **terms}
@@ -184,16 +189,31 @@ class TextTask(raytrain.Task):
     def _load(self, split: str, read: Callable[[Path], Any]) -> Any:
         return load_split(self.data, split, read, SUFFIXES)
 
-    def _read(self, path: Path) -> list[Example]:
+    def _read(self, path: Path, scored: bool) -> list[Example]:
         records = read_records(path)
+        examples = self._labelled_if_possible(records, scored)
+        for example, line in zip(examples, records.lines or (), strict=False):
+            example.row["line"] = line
+        return examples
+
+    def _labelled_if_possible(self, records: Records, scored: bool) -> list[Example]:
+        """A prediction needs no label, so in other splits a bad one is only for `loss` to raise."""
         column, setting = self.answers
-        if records.has_values(column):
-            return self.examples(records, labelled=True)
         reason = (
-            f"{path} has no values in a column {column!r}. Its columns: "
+            f"{records.path} has no values in a column {column!r}. Its columns: "
             f"{', '.join(map(repr, records.columns))}. Choose one with {setting}=NAME."
         )
+        if records.has_values(column):
+            try:
+                return self.examples(records, labelled=True)
+            except raytrain.InputError as error:
+                if scored:
+                    raise
+                reason = str(error)
         return [e._replace(unlabelled=reason) for e in self.examples(records, labelled=False)]
+
+    def _terms(self) -> dict[str, LossTerm]:
+        return {k.removeprefix(_TERM): v for k, v in vars(self).items() if k.startswith(_TERM)}
 
     def _defaults(self) -> dict[str, Any]:
         """The usual settings for this kind of model, under the `defaults` of a subclass."""

@@ -58,6 +58,8 @@ class Seq2Seq(TextTask):
         )
         if labelled:
             rows["label"] = records.texts(*self.answers)
+            if blank := [i for i, target in enumerate(rows["label"]) if not target.strip()]:
+                raise raytrain.InputError(f"{records.where(blank[0])}: the target has no value.")
             targets = self.tokenize(records, self.answers[0], text_target=rows["label"])
             inputs["labels"] = targets["input_ids"]
         return list(map(Example, by_row(inputs), by_row(rows)))
