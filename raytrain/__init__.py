@@ -10,17 +10,18 @@ from raytrain.errors import (
     StorageError,
     WorkerError,
 )
-from raytrain.task import Task
+from raytrain.task import ContrastiveTask, Task
 
 if TYPE_CHECKING:
     from raytrain.api import fit, tune
     from raytrain.config import Config
-    from raytrain.inference import evaluate, predict
+    from raytrain.inference import evaluate, predict, restore
     from raytrain.results import Run, Sweep, load
     from raytrain.tables.parquet import ParquetDataset
 
 __all__ = [
     "Config",
+    "ContrastiveTask",
     "DivergedError",
     "InputError",
     "ParquetDataset",
@@ -34,6 +35,7 @@ __all__ = [
     "fit",
     "load",
     "predict",
+    "restore",
     "tune",
 ]
 
@@ -43,6 +45,7 @@ _LAZY = {
     "tune": "api",
     "evaluate": "inference",
     "predict": "inference",
+    "restore": "inference",
     "Config": "config",
     "ParquetDataset": "tables.parquet",
     "Run": "results",

@@ -34,8 +34,9 @@ def fit(task: Task | type[Task] | str, **settings: Any) -> "Run":
     task, _, config = _read(task, settings)
 
     from raytrain.engine.continuation import check_continuation
+    from raytrain.initial import initial_weights
     from raytrain.output.log import show
-    from raytrain.results import Run, initial_weights
+    from raytrain.results import Run
     from raytrain.store.holder import held
     from raytrain.store.manifests import committed_steps
     from raytrain.store.record import RUN, claim, stored, write_record

@@ -53,6 +53,7 @@ OPERATIONAL = frozenset(
         "deterministic",
         "log_every",
         "eval_every",
+        "metrics_every",
         "checkpoint_every",
         "checkpoint_seconds",
         "keep_checkpoints",
@@ -127,6 +128,9 @@ class Config(BaseModel):
         None, "Steps between logs. Unset: 50, or eval_every if less."
     )
     eval_every: Count | None = _setting(None, "Steps between evaluations. Unset: a tenth of a run.")
+    metrics_every: Count | None = _setting(
+        None, "Steps between a task's own, costlier metrics. Unset: at each evaluation."
+    )
     checkpoint_every: Count | None = _setting(None, "Steps between checkpoints. Unset: by time.")
     checkpoint_seconds: Positive | None = _setting(
         None, "Seconds between checkpoints. Unset: 30, or 100 times what the last one cost."

@@ -1,4 +1,4 @@
-"""`evaluate` and `predict`: a stored run's best weights on a split of data."""
+"""`restore`, `evaluate` and `predict`: using a stored run's best weights."""
 
 import json
 import os
@@ -22,6 +22,24 @@ TaskLike = Task | type[Task] | str | None
 
 PLACEMENT = ("workers", "gpus_per_worker", "cpus_per_worker", "gpu_type", "loader_workers")
 SETTINGS = (*PLACEMENT, "micro_batch_size", "precision", "max_failures", "hang_seconds")
+
+
+def restore(run: RunLike, task: TaskLike = None, **settings: Any) -> tuple[Any, Any]:
+    """A run's task and its model, with the best weights and in eval mode, in this process.
+
+    The arguments are as for `evaluate`.
+    """
+    found = best_run(run)
+    task, config = _prepare(found, task, settings | {"workers": 0})
+
+    from raytrain.engine import seeds
+    from raytrain.engine.group import Group
+    from raytrain.engine.process import local_device
+    from raytrain.engine.scoring import stored_model
+    from raytrain.engine.workbench import Bench
+
+    with seeds.preserved(device := local_device(config)):
+        return task, stored_model(Bench(task, config, Group(device)), config, found).eval()
 
 
 def evaluate(

@@ -22,7 +22,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from raytrain.credentials import public_values
 from raytrain.errors import InputError, did_you_mean
 from raytrain.settings_input import Word
-from raytrain.task import Task, check_attributes, defines
+from raytrain.task import Task, check_attributes, check_methods
 
 BUILT_IN = {
     "digits": "raytrain.tasks.digits:Digits",
@@ -31,6 +31,9 @@ BUILT_IN = {
     "text-classification": "raytrain.tasks.text:TextClassification",
     "token-classification": "raytrain.tasks.text:TokenClassification",
     "seq2seq": "raytrain.tasks.text:Seq2Seq",
+    "retrieval": "raytrain.tasks.retrieval:Retrieval",
+    "masked-motion": "raytrain.tasks.motion:MaskedMotion",
+    "motion-diffusion": "raytrain.tasks.motion:MotionDiffusion",
 }
 UNSAVED = "could_not_be_saved"
 _FILE_PREFIX = "raytrain_task_"
@@ -197,11 +200,7 @@ def make_task(task: Any, settings: Mapping[str, Any]) -> Task:
     cls = task if isinstance(task, type) else type(task)
     if not issubclass(cls, Task):
         raise InputError(f"{cls.__name__} is not a task. Subclass raytrain.Task.")
-    for method in ("model", "dataset", "loss"):
-        if not defines(task, method):
-            raise InputError(f"{cls.__name__} needs a {method}() method.")
-    if defines(cls, "metrics") and not defines(task, "predict"):
-        raise InputError(f"{cls.__name__} has metrics(), which needs predict() as well.")
+    check_methods(task)
     if getattr(getattr(cls, "__dataclass_params__", None), "frozen", False):
         raise InputError(f"{cls.__name__} cannot be a frozen dataclass: raytrain sets self.step.")
     if isinstance(task, type):

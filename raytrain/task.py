@@ -123,8 +123,53 @@ class Task:
         """Take back what `state_dict` gave."""
 
     def gather(self, items: Any) -> Any:
-        """In `evaluate`: every worker's list or tensor, joined in the dataset's order."""
+        """In `evaluate`: every worker's list or tensor, joined in the dataset's order.
+
+        Tensors that differ along their later axes are padded with zeros.
+        """
         return self._group.concatenate(items)
+
+
+class ContrastiveTask(Task):
+    """A task whose loss compares the examples of a batch with each other.
+
+    Write `encode` and `contrast` in place of `loss`. The negatives are then the whole batch, at any
+    number of workers and any micro-batch size.
+    """
+
+    def encode(self, model: Any, batch: Any) -> Mapping[str, torch.Tensor]:
+        """Named tensors with a row for each example. It may run twice on one micro-batch."""
+        raise NotImplementedError
+
+    def contrast(
+        self, model: Any, encoded: dict[str, torch.Tensor]
+    ) -> torch.Tensor | Mapping[str, Any]:
+        """The mean loss, as `Task.loss` gives it, from the encodings of the whole batch.
+
+        Where their later axes differ between micro-batches, they are padded with zeros.
+        """
+        raise NotImplementedError
+
+    def loss(self, model: Any, batch: Any) -> torch.Tensor | Mapping[str, Any]:
+        """Of a batch that is not split."""
+        return self.contrast(model, dict(self.encode(model, batch)))
+
+
+def check_methods(task: Task | type[Task]) -> None:
+    """Refuse a task that lacks a method, or has one that would never be called."""
+    cls = task if isinstance(task, type) else type(task)
+    contrastive = issubclass(cls, ContrastiveTask)
+    for method in ("model", "dataset", *(("encode", "contrast") if contrastive else ("loss",))):
+        if not defines(task, method):
+            article = "an" if method == "encode" else "a"
+            raise InputError(f"{cls.__name__} needs {article} {method}() method.")
+    if contrastive and defines(task, "loss"):
+        raise InputError(
+            f"{cls.__name__} is contrastive, so its loss() would not be used. Return per-example "
+            "terms from encode(), and add them up in contrast()."
+        )
+    if defines(cls, "metrics") and not defines(task, "predict"):
+        raise InputError(f"{cls.__name__} has metrics(), which needs predict() as well.")
 
 
 def check_attributes(task: Task) -> None:
@@ -147,7 +192,8 @@ def check_attributes(task: Task) -> None:
 def defines(task: Task | type[Task], method: str) -> bool:
     """Whether the task has its own version of one of `Task`'s methods."""
     own = getattr(task, method)
-    return getattr(own, "__func__", own) is not getattr(Task, method)
+    function = getattr(own, "__func__", own)
+    return all(function is not vars(base).get(method) for base in (Task, ContrastiveTask))
 
 
 def changes_in_training(task: Task) -> bool:

@@ -10,9 +10,10 @@ from torch import nn
 
 from raytrain.config import Config
 from raytrain.engine.averages import Averages
+from raytrain.engine.encodings import count_of, read_encoded, whole_batches
 from raytrain.engine.flat import Buffers
 from raytrain.engine.loading import BaseSource
-from raytrain.engine.losses import WeightedMeans, read_terms, to_host
+from raytrain.engine.losses import Terms, WeightedMeans, read_terms, to_host
 from raytrain.engine.model import Autocast, eval_mode
 from raytrain.engine.nested import map_tensors
 from raytrain.engine.seeds import derive, seed_all
@@ -22,7 +23,7 @@ from raytrain.engine.transfer import to_device
 from raytrain.engine.validation_cache import ValidationCache
 from raytrain.engine.workbench import Bench
 from raytrain.errors import InputError, did_you_mean
-from raytrain.task import defines
+from raytrain.task import ContrastiveTask, defines
 
 Scores = dict[float | None, dict[str, float]]
 """Metrics by decay, with None for the live weights."""
@@ -72,19 +73,19 @@ class Evaluator:
         self._has_figures = defines(bench.task, "evaluate") or defines(bench.task, "metrics")
         self._cache = ValidationCache()
 
-    def run(self) -> Scores:
-        """The same on every rank."""
+    def run(self, figures: bool = True) -> Scores:
+        """The same on every rank. Without `figures`, only what the loss gives."""
         if not self._bench.validation:
             return {}
         self._cache.drop_stale()
         decays = [None, *self._config.decays]
         with eval_mode(self._learner.model):
             scores = {decay: self._measure(decay, self._losses) for decay in decays}
-            if self._has_figures:
-                figures, averages = self._measure(None, self._figures), decays[1:]
-                scores[None] |= figures
+            if self._has_figures and figures:
+                live, averages = self._measure(None, self._figures), decays[1:]
+                scores[None] |= live
                 # Figures may need costly generation: unless they decide, one average is enough.
-                if self._config.metric not in figures:
+                if self._config.metric not in live:
                     best = best_of({decay: scores[decay] for decay in averages}, self._config)
                     averages = [best[0]] if best else []
                 for decay in averages:
@@ -160,13 +161,27 @@ class Evaluator:
             yield piece, to_device(batch, device)
 
     def _losses(self, source: BaseSource, loaded: Batches) -> dict[str, float]:
-        terms = [
-            read_terms(self._task.loss(self._learner.model, batch), len(piece.indices))
-            for piece, batch in self._seeded(source, loaded, "loss")
-        ]
+        task, model = self._task, self._learner.model
+        batches = self._seeded(source, loaded, "loss")
+        if isinstance(task, ContrastiveTask):
+            terms = dict(self._contrasted(task, source, batches))
+        else:
+            terms = {p.number: read_terms(task.loss(model, b), len(p.indices)) for p, b in batches}
+        numbered = self._group.concatenate(zip(terms, to_host([*terms.values()]), strict=True))
         means = WeightedMeans()
-        means.add(self._group.concatenate(to_host(terms)))
+        means.add(one for _, one in sorted(numbered, key=lambda pair: pair[0]))
         return means.means()
+
+    def _contrasted(
+        self, task: ContrastiveTask, source: BaseSource, batches: Batches
+    ) -> Iterator[tuple[int, Terms]]:
+        model, config, group = self._learner.model, self._config, self._group
+        examples = sum(len(piece.indices) for piece in source.share(self._batch_size, group))
+        parts = (read_encoded(task.encode(model, b), len(piece.indices)) for piece, b in batches)
+        for number, encoded in whole_batches(parts, examples, config.batch_size, group):
+            seed_all(derive(config.seed, "contrast", source.name, number), group.device)
+            count = count_of(encoded)
+            yield number, read_terms(task.contrast(model, encoded), count)
 
     def _figures(self, source: BaseSource, loaded: Batches) -> dict[str, float]:
         task, group = self._task, self._group

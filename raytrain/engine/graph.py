@@ -21,7 +21,7 @@ from raytrain.engine.optimizers import FusedAdamW
 from raytrain.engine.schedule import rate_factor
 from raytrain.engine.step import Learner, Outcome
 from raytrain.engine.stream import Piece
-from raytrain.task import Task, defines
+from raytrain.task import ContrastiveTask, Task, defines
 
 Loaded = list[tuple[Piece, Any]]
 
@@ -39,6 +39,8 @@ class GraphedLearner(Learner):
         if group.device.type != "cuda" or group.size > 1:
             raise refusal(f"it needs one worker on a GPU, not {group.size} x {group.device.type}.")
         super().__init__(task, model, autocast, config, group)
+        if isinstance(task, ContrastiveTask) and self._share > 1:
+            raise refusal("a contrastive step must be one micro-batch. Leave micro_batch_size out.")
         if defines(task, "after_step") or not isinstance(self.optimizer, FusedAdamW):
             raise refusal(
                 "after_step() and a torch optimizer run on the host. Leave out after_step(), and "

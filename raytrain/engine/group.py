@@ -7,6 +7,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from raytrain.engine.nested import concatenate_padded
 from raytrain.engine.pulse import Pulse
 
 
@@ -51,5 +52,5 @@ class Group:
         shares = self.gather(items.cpu() if isinstance(items, torch.Tensor) else list(items))
         filled = [share for share in shares if len(share)]
         if filled and all(isinstance(share, torch.Tensor) for share in filled):
-            return torch.cat(filled).to(self.device)
+            return concatenate_padded(filled).to(self.device)
         return [item for share in filled for item in share]

@@ -10,6 +10,7 @@ from typing import Any
 
 from raytrain.config import Config
 from raytrain.engine import startup
+from raytrain.engine.contrastive import ContrastiveLearner
 from raytrain.engine.evaluation import Evaluator, Scores, best_of, flatten, unknown_metric
 from raytrain.engine.graph import GraphedLearner
 from raytrain.engine.memory import halving_on_exhaustion, within_memory
@@ -29,7 +30,7 @@ from raytrain.output.log import Log
 from raytrain.store import trees
 from raytrain.store.folder import Folder
 from raytrain.store.record import RUN, stored, write_record
-from raytrain.task import defines
+from raytrain.task import ContrastiveTask, defines
 
 PATIENCE = 25  # skipped steps in a row that end a run
 _MOST_STEPS_UNREAD = 100
@@ -97,6 +98,7 @@ class Training:
         """Train to the end, or to step `until`, yielding wherever the metrics are read."""
         config, until = self.config, until or self.steps
         batches = self._pace.timed(self._bench.training_batches(config, self.step))
+        self._epochs = self._bench.epochs(config, self.step)
         with self._running() as after_step:
             while self.step < until and not self.diverged:
                 due = min(until, self._next_due())
@@ -105,10 +107,11 @@ class Training:
                     self._check_health()
 
                 last = self.step == self.steps or self.diverged
-                evaluating = last or self._due(config.eval_every)
+                figures = last or self._due(config.metrics_every or config.eval_every)
+                evaluating = figures or self._due(config.eval_every)
                 metrics = {}
                 if evaluating or self._due(config.log_every):
-                    metrics = self._log_step(evaluating)
+                    metrics = self._log_step(evaluating, figures)
 
                 seconds, self._stride, overdue, order, committed = self._look_up()
                 if last or order:
@@ -135,7 +138,7 @@ class Training:
         step, scores = self._evaluated
         if step != self.step and self.config.metric.startswith("val/"):
             with float32_products(self.config, self._group.device):
-                scores = self._evaluate()
+                scores = self._evaluate(figures=True)
             self.learner.note_evaluation()
         elif step != self.step:
             scores = {None: self._meter.means()}
@@ -157,7 +160,8 @@ class Training:
         startup.check_split(bench, model, autocast, config, self._warn)
         if searches_lr:
             startup.check_follows_lr(bench, model, config)
-        kind = GraphedLearner if config.graphed else Learner
+        kind: Any = ContrastiveLearner if isinstance(task, ContrastiveTask) else Learner
+        kind = GraphedLearner if config.graphed else kind
         self.learner = kind(task, model, autocast, config, bench.group)
         self._meter = Meter(bench.group)
         if parts:
@@ -192,10 +196,11 @@ class Training:
         pulse.phase = "warming" if self.step == pulse.first_step else "training"
         with self._halving():
             for step in range(self.step, pause):
-                self._meter.add(self.learner.step(step, batches))
+                self._meter.add(self.learner.step(step, batches), next(self._epochs))
                 pulse.step = step + 1
                 after_step()
-        self._meter.collect()
+        if (ended := self._meter.collect(self.step)) and self._leads:
+            self._recorder.add_epochs(ended)
         self._pace.add(pause - self.step, time.monotonic() - began)
         self.step, pulse.phase = pause, "training"
 
@@ -221,32 +226,36 @@ class Training:
         self._group.barrier()  # or the others would wait in a step's collective, which times out
         self.saved_step = self.step
 
-    def _evaluate(self) -> Scores:
+    def _evaluate(self, figures: bool) -> Scores:
         self._pulse.phase = "evaluating"
         with self._halving():
-            return self._evaluator.run()
+            return self._evaluator.run(figures)
 
     def _warn(self, message: str) -> None:
         self.warnings.append(message)
         self.log(message)
 
-    def _log_step(self, evaluating: bool) -> dict[str, float]:
+    def _log_step(self, evaluating: bool, figures: bool) -> dict[str, float]:
         config = self.config
         metrics = self._meter.flush()
         metrics["train/lr"] = self.learner.optimizer.rates[0] * rate_factor(config, self.step - 1)
         headline = {}
         if evaluating:
-            scores = self._evaluate()
+            scores = self._evaluate(figures)
             metrics |= flatten(scores)
             if config.metric.startswith("train/"):
                 if config.metric not in metrics and not self.diverged:
                     raise unknown_metric(config, metrics)
                 scores = {None: metrics}
             self.best.consider(self.step, scores, self.learner, keep_weights=self._leads)
-            decay, score = best_of(scores, config) or (None, math.nan)
-            self._evaluated = self.step, scores
-            headline = flatten({decay: {config.metric: score}})
-            if self._leads and defines(self._task, "preview"):
+            shown = config
+            if figures or config.metric in scores.get(None, {}):
+                self._evaluated = self.step, scores
+            else:  # the deciding metric is a figure, and not due
+                shown = config.replace(minimize="val/loss", maximize=None)
+            decay, score = best_of(scores, shown) or (None, math.nan)
+            headline = flatten({decay: {shown.metric: score}})
+            if self._leads and figures and defines(self._task, "preview"):
                 source = (self._bench.validation or [self._bench.train])[0]
                 self._recorder.add_previews(self.step, self._evaluator.previews(source, decay))
             self.learner.note_evaluation()
@@ -269,7 +278,8 @@ class Training:
 
     def _next_due(self) -> int:
         config = self.config
-        periods = (config.log_every, config.eval_every, config.checkpoint_every, _MOST_STEPS_UNREAD)
+        periods = [config.log_every, config.eval_every, config.metrics_every]
+        periods += [config.checkpoint_every, _MOST_STEPS_UNREAD]
         return min(self.steps, *((self.step // p + 1) * p for p in periods if p))
 
     def _due(self, period: int | None) -> bool:

@@ -33,12 +33,15 @@ def halving_on_exhaustion(
         yield
     except Exception as error:
         # metrics() is given a whole set, whatever the batches were.
-        in_metrics = any(f.name == "metrics" for f in traceback.extract_tb(error.__traceback__))
-        if in_metrics or not is_out_of_memory(error):
+        frames = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
+        if "metrics" in frames or not is_out_of_memory(error):
             raise
         size = largest_micro_batch(config, group.size)
         what = f"Rank {group.rank} ran out of memory with micro-batches of {size}"
-        if size == 1:
+        if size == 1 and "contrast" in frames:
+            folder.delete(MEMORY)
+            fix = "in contrast(), which sees the whole batch. Lower batch_size, or work in blocks."
+        elif size == 1:
             folder.delete(MEMORY)  # the size was not the cause
             fix = "which cannot shrink. Use a smaller model, shorter examples or fewer averages."
         elif not config.check_split:

@@ -17,18 +17,24 @@ class Meter:
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._waiting: list[Outcome] = []
+        self._waiting: list[tuple[Outcome, float | None]] = []
         self._window = WeightedMeans()
+        self._epochs: float | None = None
+        self._epoch: WeightedMeans | None = WeightedMeans()
         self.skipped = 0
         self.non_finite_in_a_row = 0
         self.unreached_in_a_row = 0
 
-    def add(self, outcome: Outcome) -> None:
-        self._waiting.append(outcome)
+    def add(self, outcome: Outcome, epochs: float | None) -> None:
+        self._waiting.append((outcome, epochs))
 
-    def collect(self) -> None:
-        """Read the waiting steps from the device and from the other ranks."""
-        outcomes, self._waiting = self._waiting, []
+    def collect(self, first_step: int) -> dict[int, dict[str, float]]:
+        """Read the waiting steps from the device and from the other ranks.
+
+        Returns the metrics of each epoch that ended, by the steps done then.
+        """
+        waiting, self._waiting = self._waiting, []
+        outcomes = [outcome for outcome, _ in waiting]
         addresses = [(i, number) for i, o in enumerate(outcomes) for number, _ in o.terms]
         own = to_host([terms for outcome in outcomes for _, terms in outcome.terms])
         by_step: list[list[Terms]] = [[] for _ in outcomes]
@@ -37,20 +43,35 @@ class Meter:
             by_step[index].append(terms)
 
         norms = to_floats([math.nan if o.norm is None else o.norm for o in outcomes])
-        for outcome, terms_of_step, norm in zip(outcomes, by_step, norms, strict=True):
-            if math.isfinite(norm):
-                self._window.add([*terms_of_step, Terms({"grad_norm": norm}, 1)])
-                self.non_finite_in_a_row = self.unreached_in_a_row = 0
-                continue
-            self.skipped += 1
-            if outcome.norm is None or not any(terms.weight for terms in terms_of_step):
-                self.unreached_in_a_row += 1
-            else:
-                self.non_finite_in_a_row += 1
+        ended = {}
+        for index, (outcome, epochs) in enumerate(waiting):
+            self._count(by_step[index], norms[index], reached=outcome.norm is not None)
+            if int(epochs or 0) > int(self._epochs or 0):
+                if self._epoch and self._epoch.sums:
+                    loss = self._epoch.means()["loss"]
+                    ended[first_step + index + 1] = {"train/epoch_loss": loss}
+                self._epoch = WeightedMeans()
+            self._epochs = epochs
+        return ended
+
+    def _count(self, terms: list[Terms], norm: float, reached: bool) -> None:
+        if math.isfinite(norm):
+            self._window.add([*terms, Terms({"grad_norm": norm}, 1)])
+            if self._epoch:
+                self._epoch.add(Terms({"loss": t.means["loss"]}, t.weight) for t in terms)
+            self.non_finite_in_a_row = self.unreached_in_a_row = 0
+            return
+        self.skipped += 1
+        if not reached or not any(t.weight for t in terms):
+            self.unreached_in_a_row += 1
+        else:
+            self.non_finite_in_a_row += 1
 
     def means(self) -> dict[str, float]:
         """The means since the last flush. Skipped steps are counted, and left out of them."""
         means = {"loss": math.nan} | self._window.means() | {"skipped": float(self.skipped)}
+        if self._epochs is not None:
+            means["epoch"] = self._epochs
         return {f"train/{key}": value for key, value in means.items()}
 
     def flush(self) -> dict[str, float]:
@@ -60,6 +81,8 @@ class Meter:
     def state_dict(self) -> dict[str, Any]:
         return {
             "window": self._window.sums,
+            "epochs": self._epochs,
+            "epoch": self._epoch and self._epoch.sums,
             "skipped": self.skipped,
             "non_finite_in_a_row": self.non_finite_in_a_row,
             "unreached_in_a_row": self.unreached_in_a_row,
@@ -67,6 +90,9 @@ class Meter:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._window = WeightedMeans(state["window"])
+        # A checkpoint without these gives no mean for the epoch that it is in the middle of.
+        self._epochs, sums = state.get("epochs"), state.get("epoch")
+        self._epoch = None if sums is None else WeightedMeans(sums)
         self.skipped = state["skipped"]
         self.non_finite_in_a_row = state["non_finite_in_a_row"]
         self.unreached_in_a_row = state["unreached_in_a_row"]

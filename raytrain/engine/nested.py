@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +35,19 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
             object.__setattr__(clone, field.name, map_tensors(function, getattr(value, field.name)))
         return clone
     return value
+
+
+def concatenate_padded(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Along the first axis. Along the others, the shorter ones get zeros at their ends."""
+    widest = [max(sizes) for sizes in zip(*(t.shape[1:] for t in tensors), strict=True)]
+
+    def padded(tensor: torch.Tensor) -> torch.Tensor:
+        missing = [most - size for most, size in zip(widest, tensor.shape[1:], strict=True)]
+        if not any(missing):
+            return tensor
+        return torch.nn.functional.pad(tensor, [n for end in missing[::-1] for n in (0, end)])
+
+    return torch.cat([padded(tensor) for tensor in tensors])
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

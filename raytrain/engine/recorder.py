@@ -59,6 +59,9 @@ class Recorder:
         pause = {"perf/checkpoint_pause_seconds": self._pause}
         self._enter(self._journal.add, step, {**metrics, **pause}, headline)
 
+    def add_epochs(self, by_step: Mapping[int, Mapping[str, float]]) -> None:
+        self._enter(self._journal.add_epochs, by_step)
+
     def add_previews(self, step: int, previews: Mapping[str, Any]) -> None:
         self._enter(self._journal.add_previews, step, previews)
 

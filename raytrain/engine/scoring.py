@@ -40,21 +40,10 @@ class _Stored:
 
 def score(task: Task, config: Config, request: Request, group: Group) -> Any:
     """On rank 0, the metrics or a row for each example, as plain values."""
-    run = Run(Folder(request.location))
     with torch_settings(config, group.device):
         bench = Bench(task, config, group)
-        state = run.task_state(group.device)
-        if task.constant_state:
-            task.load_state_dict(state)
-            bench.load_sets(request.split, config)
-        else:
-            _load_after_training_data(bench, request.split, config)
-        task.config = config
-        model, precision = build_model(task, config, group.device)
-        config = task.config = config.replace(precision=precision)
-        load_into(model, run.weights(), run.path)
-        task.load_state_dict(state)
-        task.step, group.pulse.phase = run.best_step or 0, "evaluating"
+        model = stored_model(bench, config, Run(Folder(request.location)), request.split)
+        config, group.pulse.phase = task.config, "evaluating"
         if not bench.validation:
             raise InputError(f"dataset({request.split!r}) gave no data. Choose another split.")
 
@@ -67,10 +56,27 @@ def score(task: Task, config: Config, request: Request, group: Group) -> Any:
             return _rows(evaluator.predictions()) if request.predictions else evaluator.run()[None]
 
 
-def _load_after_training_data(bench: Bench, split: str, config: Config) -> None:
-    """As in training, since model() may use what dataset() has found out."""
-    usual = {name: bench.dataset(name, config) for name in ("train", "val")}
-    bench.load_sets(split, config)
+def stored_model(bench: Bench, config: Config, run: Run, split: str | None = None) -> nn.Module:
+    """The model with the run's best weights. The task gets its state, and the bench that split."""
+    task, device = bench.task, bench.group.device
+    state, usual = run.task_state(device), {}
+    if task.constant_state:
+        task.load_state_dict(state)
+    else:  # as in training, since model() may use what dataset() has found out
+        usual = {name: bench.dataset(name, config) for name in ("train", "val")}
+    if split:
+        bench.load_sets(split, config)
+        _refuse_a_usual_set(bench, split, usual)
+    task.config = config
+    model, precision = build_model(task, config, device)
+    task.config = config.replace(precision=precision)
+    load_into(model, run.weights(), run.path)
+    task.load_state_dict(state)
+    task.step = run.best_step or 0
+    return model
+
+
+def _refuse_a_usual_set(bench: Bench, split: str, usual: Mapping[str, Any]) -> None:
     for source in bench.validation if split not in usual else ():
         for name, dataset in usual.items():
             others = dataset.values() if isinstance(dataset, Mapping) else [dataset]

@@ -3,6 +3,8 @@
 import copy
 import math
 import random
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,18 +14,26 @@ from torch.overrides import TorchFunctionMode
 
 from raytrain.config import Config
 from raytrain.engine import seeds
-from raytrain.engine.losses import read_terms
+from raytrain.engine.encodings import join
+from raytrain.engine.losses import Terms, read_terms
 from raytrain.engine.model import Autocast
 from raytrain.engine.nested import map_tensors
 from raytrain.engine.stream import largest_micro_batch
 from raytrain.engine.task_state import TaskSnapshot
 from raytrain.engine.workbench import Workbench
+from raytrain.task import ContrastiveTask
 
 MESSAGE = (
     "The loss depends on how the batch is split: {finding}. If it is a mean over tokens or masked "
     "positions, return their number too, as {{'loss': loss, 'weight': mask.sum()}}. If it is a "
     "sum, return a mean. If examples are meant to interact within a micro-batch, set "
     "check_split=false."
+)
+
+CONTRASTIVE_MESSAGE = (
+    "The loss depends on how the batch is split: {finding}. An example's encoding must not depend "
+    "on the others, and contrast() must leave out padding, for which encode() can give it a mask. "
+    "If that is meant, set check_split=false."
 )
 
 _EXAMPLES = 8
@@ -112,24 +122,39 @@ class _Probe:
 
     def measure(self, parts: list[np.ndarray]) -> Measurement:
         """The weighted mean loss of these micro-batches, and its gradient."""
-        bench, device = self._bench, self._bench.group.device
         total = weights = 0.0
         self._model.zero_grad()
-        for indices in parts:
-            before = _random_state(device)
-            examples = [map_tensors(torch.clone, self._examples[index]) for index in indices]
-            batch = bench.train.collate(examples, device)
-            with self._autocast(), _ConstantNoise(device):
-                output = bench.task.loss(self._model, batch)
-            if _random_state(device) != before:
-                raise _Inconclusive
-            means, weight = read_terms(output, len(indices))
+        for means, weight in self._terms(parts):
             if weight:
                 loss: Any = means["loss"]
                 (loss * weight).backward(inputs=self._parameters)
                 total, weights = total + loss.item() * float(weight), weights + float(weight)
                 self._scale = max(self._scale, abs(loss.item()))
         return total / weights, [p.grad / weights for p in self._parameters if p.grad is not None]
+
+    def _terms(self, parts: list[np.ndarray]) -> Iterator[Terms]:
+        task = self._bench.task
+        if not isinstance(task, ContrastiveTask):
+            for indices in parts:
+                yield read_terms(self._call(task.loss, partial(self._batch, indices)), len(indices))
+            return
+        encoded = [self._call(task.encode, partial(self._batch, indices)) for indices in parts]
+        if len(parts) > 1:  # without the repeats
+            encoded = [{name: rows[:1] for name, rows in part.items()} for part in encoded]
+        yield read_terms(self._call(task.contrast, lambda: join(encoded)), _EXAMPLES)
+
+    def _batch(self, indices: np.ndarray) -> Any:
+        examples = [map_tensors(torch.clone, self._examples[index]) for index in indices]
+        return self._bench.train.collate(examples, self._bench.group.device)
+
+    def _call(self, method: Callable[[Any, Any], Any], make_input: Callable[[], Any]) -> Any:
+        device = self._bench.group.device
+        before, given = _random_state(device), make_input()
+        with self._autocast(), _ConstantNoise(device):
+            output = method(self._model, given)
+        if _random_state(device) != before:
+            raise _Inconclusive
+        return output
 
     def differ(self, first: Measurement, second: Measurement) -> bool:
         if math.isfinite(first[0]) != math.isfinite(second[0]):  # a mean over nothing

@@ -18,12 +18,12 @@ from raytrain.engine.stream import Stream, cut, micro_batch_count
 from raytrain.engine.task_state import TaskSnapshot
 from raytrain.engine.workbench import Workbench
 from raytrain.errors import InputError, StorageError
-from raytrain.results import initial_weights
+from raytrain.initial import initial_weights
 from raytrain.store.checkpoints import read_newest
 from raytrain.store.folder import Folder
 from raytrain.store.manifests import Manifest
 from raytrain.store.record import RUN, read_record
-from raytrain.task import defines
+from raytrain.task import ContrastiveTask, defines
 
 _MOST_IDLE_SHARE = 0.2
 
@@ -135,7 +135,9 @@ def check_split(
     if not config.check_split or ("split", splits) in bench.checks_passed:
         return
     if finding := split_check.split_dependence(bench, model, autocast, config):
-        message = split_check.MESSAGE.format(finding=finding)
+        contrastive = isinstance(bench.task, ContrastiveTask)
+        template = split_check.CONTRASTIVE_MESSAGE if contrastive else split_check.MESSAGE
+        message = template.format(finding=finding)
         if splits:
             raise InputError(message)
         log(f"Warning: {message} This run does not split its training batches, so it goes on.")

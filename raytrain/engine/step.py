@@ -66,6 +66,8 @@ class Objective(nn.Module):
 class Learner:
     """The model with its optimizer and averages."""
 
+    objective = Objective
+
     def __init__(
         self, task: Task, model: nn.Module, autocast: Autocast, config: Config, group: Group
     ) -> None:
@@ -75,7 +77,7 @@ class Learner:
         self._after_step = defines(task, "after_step")
         self._own_update = self._after_step or defines(task, "optimizer")
         self._share = len(range(group.rank, micro_batch_count(config, group.size), group.size))
-        self._objective = Objective(task, model, config, autocast)
+        self._objective = self.objective(task, model, config, autocast)
         self._ddp = self._distribute() if group.size > 1 else None
         self._forward = self._ddp or self._objective.forward
         self.optimizer = build_optimizer(task, model, config)
@@ -87,12 +89,10 @@ class Learner:
     def step(self, step: int, batches: Iterator[tuple[Piece, Any]]) -> Outcome:
         self._task.step = step
         self.buffers.remember()
-        terms, left = [], self._share
-        while left:
-            piece, batch = next(batches)
-            left = left - 1 if piece.left is None else piece.left
+        terms = []
+        for piece, batch, last in self._micro_batches(batches):
             self._seed(step, piece)
-            terms.append((piece.number, self._accumulate(piece, batch, last=not left)))
+            terms.append((piece.number, self._accumulate(piece, batch, last)))
         if not self._share:  # more workers than micro-batches: it still takes part in the reduction
             self._forward(None, 0).backward()
         return Outcome(terms, self._update(step, terms, rate_factor(self._config, step)))
@@ -129,6 +129,16 @@ class Learner:
             gradient_as_bucket_view=True,
             **leave_buffers,
         )
+
+    def _micro_batches(
+        self, batches: Iterator[tuple[Piece, Any]]
+    ) -> Iterator[tuple[Piece, Any, bool]]:
+        """This rank's share of the next step, each with whether it is the last."""
+        left = self._share
+        while left:
+            piece, batch = next(batches)
+            left = left - 1 if piece.left is None else piece.left
+            yield piece, batch, not left
 
     def _seed(self, step: int, piece: Piece) -> None:
         seed_all(derive(self._config.seed, "model", step, piece.number), self._group.device)

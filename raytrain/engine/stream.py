@@ -12,7 +12,7 @@ from raytrain.engine.by_length import cheapest_cuts, deal
 from raytrain.engine.seeds import derive, seed_all
 from raytrain.engine.shuffle import shuffled
 from raytrain.errors import InputError
-from raytrain.task import Task, defines
+from raytrain.task import ContrastiveTask, Task, defines
 
 
 class Piece(NamedTuple):
@@ -56,6 +56,7 @@ class Stream:
     def __init__(self, task: Task, dataset: Any, seed: int, lengths: np.ndarray | None) -> None:
         self._task, self._dataset, self._seed, self._lengths = task, dataset, seed, lengths
         self._own_order = defines(task, "order")
+        self._order_sizes: dict[int, int] = {}
 
     def steps_in(self, epochs: float, batch_size: int) -> int:
         whole, part = divmod(epochs, 1)
@@ -81,6 +82,17 @@ class Stream:
             yield waiting[:batch_size]
             waiting = waiting[batch_size:]
 
+    def epochs(self, start: int, batch_size: int) -> Iterator[float]:
+        """The epochs done after each step from `start` on. Ask once that step has had its batch."""
+        epoch = begins = 0
+        for position in itertools.count((start + 1) * batch_size, batch_size):
+            if not self._own_order:
+                yield position / len(self._dataset)
+                continue
+            while position > begins + self._order_sizes[epoch]:
+                epoch, begins = epoch + 1, begins + self._order_sizes[epoch]
+            yield epoch + (position - begins) / self._order_sizes[epoch]
+
     def pieces(self, config: Config, start: int, rank: int, workers: int) -> Iterator[Piece]:
         """One rank's micro-batches for the rest of the run."""
         assert config.steps is not None
@@ -98,8 +110,10 @@ class Stream:
         """Whether the lengths decide how many micro-batches a step has.
 
         Not on a GPU, where a further pass may cost more than all the padding that it saves, nor
-        if examples are meant to interact.
+        if examples are meant to interact, nor if it would take a second pass.
         """
+        if isinstance(self._task, ContrastiveTask):
+            return False
         free = self._lengths is not None and config.check_split and not config.micro_batch_size
         return free and self._task.device.type == "cpu"
 
@@ -151,4 +165,5 @@ class Stream:
             )
         if order.min() < 0 or order.max() >= size:
             raise InputError(f"order() gave an index outside 0 to {size - 1} in epoch {epoch}.")
+        self._order_sizes[epoch] = len(order)
         return order.astype(np.int64)

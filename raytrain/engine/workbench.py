@@ -1,6 +1,7 @@
 """A task that has been set up and has its data, which a warm worker keeps between trials."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
@@ -106,6 +107,12 @@ class Workbench(Bench):
         else:
             loaded = self.stream.training(config, start)
         return ((piece, to_device(batch, self.group.device)) for piece, batch in loaded)
+
+    def epochs(self, config: Config, start: int) -> Iterator[float | None]:
+        """As `Stream.epochs`. Those of a stream are not counted."""
+        if isinstance(self.stream, Stream):
+            return self.stream.epochs(start, config.batch_size)
+        return itertools.repeat(None)
 
     def training_sample(self, count: int) -> list[Any]:
         """A few examples from the start of training. It needs no other rank."""

@@ -41,6 +41,11 @@ class Journal:
         if now - self._flushed_at > _SECONDS_BETWEEN_FLUSHES:
             self.flush()
 
+    def add_epochs(self, by_step: Mapping[int, Mapping[str, float]]) -> None:
+        for step, metrics in by_step.items():
+            self._history.add(step, metrics)
+            self._events.scalars(step, metrics)
+
     def add_previews(self, step: int, previews: Mapping[str, Any]) -> None:
         self._events.previews(step, previews)
 

@@ -1,0 +1,40 @@
+"""What is recorded when."""
+
+import pytest
+from toys import InOrder, Regression, assert_same_run, plain_torch, series
+
+SETTINGS = {"batch_size": 12, "lr": 0.02, "log_every": 5, "eval_every": 5}
+
+
+def test_each_epoch_has_its_mean_loss(fit):
+    run, losses = fit(InOrder(), steps=11, **SETTINGS), plain_torch(InOrder(), 11, 12, 0.02)[2]
+    # Epochs of 40 end inside steps 4 and 7, and with step 10.
+    means = [(4, sum(losses[:4]) / 4), (7, sum(losses[4:7]) / 3), (10, sum(losses[7:10]) / 3)]
+    assert series(run, "train/epoch_loss") == [(s, pytest.approx(m, rel=1e-4)) for s, m in means]
+    assert series(run, "train/epoch") == [(5, 1.5), (10, 3.0), (11, pytest.approx(3.3))]
+
+
+def test_epochs_of_uneven_length_are_counted_across_a_pause(fit):
+    class Growing(Regression):
+        def order(self, dataset, epoch, rng):
+            return range(10 * (1 + epoch % 4))
+
+    whole = fit(Growing(), steps=10, **SETTINGS)
+    assert [step for step, _ in series(whole, "train/epoch_loss")] == [1, 3, 5, 9, 10]
+    assert series(whole, "train/epoch") == [(5, 3.0), (10, 5.5)]
+    fit(Growing(), steps=5, name="run", **SETTINGS)
+    assert_same_run(fit(Growing(), steps=10, name="run", **SETTINGS), whole)
+
+
+class Figured(Regression):
+    def evaluate(self, model, batches):
+        return {"late": self.step}
+
+
+@pytest.mark.parametrize("metric", [{"maximize": "val/late"}, {"minimize": "val/loss"}])
+def test_costly_metrics_have_their_own_period(fit, metric):
+    run = fit(Figured(), steps=20, metrics_every=8, **SETTINGS, **metric)
+    assert series(run, "val/late") == [(8, 8), (16, 16), (20, 20)]
+    assert [step for step, _ in series(run, "val/loss")] == [5, 8, 10, 15, 16, 20]
+    deciding = series(run, run.config.metric)
+    assert run.best_step == min(deciding, key=lambda row: run.config.sign * row[1])[0]
