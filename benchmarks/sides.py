@@ -1,18 +1,18 @@
-"""Each side of each comparison. `python sides.py NAME STORAGE ARGUMENT...` runs one of them.
+"""Each side of each comparison. Each runs in a process of its own.
 
-All sides clip, use fused AdamW and keep one average. A side that times itself prints the seconds.
+All sides clip, use fused AdamW and keep one average. A side that times itself returns the time.
 """
 
 import itertools
 import os
-import sys
 import tempfile
 import time
 from pathlib import Path
 
+import models
 import torch
 import workload
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler
+from torch.utils.data import DataLoader
 
 import raytrain
 
@@ -40,12 +40,8 @@ def settings(storage, steps):
     }
 
 
-def loader(batch_size=workload.BATCH, whole_batches=False):
-    data = workload.dataset("train")
-    if whole_batches:
-        sampler = BatchSampler(RandomSampler(data), batch_size, drop_last=True)
-        return DataLoader(data, sampler=sampler, batch_size=None)
-    return DataLoader(data, batch_size, shuffle=True, drop_last=True)
+def loader(batch_size=workload.BATCH):
+    return DataLoader(workload.dataset("train"), batch_size, shuffle=True, drop_last=True)
 
 
 def endless(batches):
@@ -83,7 +79,7 @@ def plain_loop(net, forward, batches, lr, steps, save, save_every):
                 save(metrics, folder)
 
 
-def stock_trainer(storage, name, workers, lr, steps, save_every, callbacks=()):
+def stock_trainer(storage, name, workers, lr, steps, save_every, callbacks=(), ready=None):
     import ray.train
     from ray.train.torch import TorchTrainer, prepare_data_loader, prepare_model
 
@@ -94,7 +90,10 @@ def stock_trainer(storage, name, workers, lr, steps, save_every, callbacks=()):
 
         net = workload.model()
         batches = prepare_data_loader(loader(workload.BATCH // workers))
-        plain_loop(net, prepare_model(net), batches, lr, steps, save, save_every)
+        forward = prepare_model(net)
+        if ready:
+            ready()
+        plain_loop(net, forward, batches, lr, steps, save, save_every)
 
     return TorchTrainer(
         work,
@@ -106,7 +105,7 @@ def stock_trainer(storage, name, workers, lr, steps, save_every, callbacks=()):
 def start_ray():
     import ray
 
-    ray.init(address="local", include_dashboard=False)
+    ray.init(address=os.environ.get("RAY_ADDRESS", "local"), include_dashboard=False)
 
 
 def stock_tuner(trainable, storage, trials, **options):
@@ -188,67 +187,58 @@ def reports_stock(storage, steps, checkpoints):
     return trainer.fit().metrics["seconds"]
 
 
-def steps_raytrain(storage, steps):
-    return timed_fit(storage, steps, workers=0, cpus_per_worker=1)
+class Announced(Mlp):
+    def __init__(self, folder: str):
+        self.folder = folder
+
+    def loss(self, model, batch):
+        if model.training:
+            announce(self.folder)
+        return super().loss(model, batch)
 
 
-def steps_floor(storage, steps):
-    """Forward and backward alone, on one batch that is already there."""
+def announce(folder):
+    Path(folder, "first-step").write_text(str(time.time()))
+
+
+def start_raytrain(storage):
+    raytrain.fit(Announced(storage), steps=1, workers=2, storage=storage)
+
+
+def start_stock(storage):
+    start_ray()
+    stock_trainer(storage, "run", 2, 1e-3, 1, 1, ready=lambda: announce(storage)).fit()
+
+
+def ddp_raytrain(storage, name, steps):
+    task, batch_size = models.ON_CPU[name]
+    options = settings(storage, steps) | {"batch_size": 2 * batch_size, "log_every": steps // 2}
+    return 1000 / raytrain.fit(task, workers=2, **options).metrics["perf/steps_per_second"]
+
+
+def ddp_by_hand(storage, name, steps):
+    """Milliseconds a step over the second half, in torch alone."""
+    torch.multiprocessing.spawn(ddp_rank, (storage, name, steps), nprocs=2)
+    return float(Path(storage, "ms").read_text())
+
+
+def ddp_rank(rank, storage, name, steps):
     torch.set_num_threads(1)
-    net, batch = workload.model(), next(iter(loader()))
-    began = time.perf_counter()
-    for _ in range(steps):
-        workload.loss(net, batch).backward()
-        net.zero_grad()
-    return time.perf_counter() - began
-
-
-def steps_accelerate(storage, steps, whole_batches):
-    from accelerate import Accelerator
-
-    torch.set_num_threads(1)
-    accelerator, net = Accelerator(cpu=True), workload.model()
-    optimizer, average = torch.optim.AdamW(net.parameters(), 1e-3, fused=True), Average(net)
-    net, optimizer = accelerator.prepare(net, optimizer)
-    # Accelerate cannot wrap a loader whose sampler gives whole batches.
-    batches = loader(whole_batches=True) if whole_batches else accelerator.prepare(loader())
-    began = time.perf_counter()
-    for batch in itertools.islice(endless(batches), steps):
-        accelerator.backward(workload.loss(net, batch))
-        accelerator.clip_grad_norm_(net.parameters(), workload.CLIP)
+    torch.distributed.init_process_group("gloo", f"file://{storage}/store", rank=rank, world_size=2)
+    task, batch_size = models.ON_CPU[name]
+    net, data = task.model(), task.dataset("train")
+    forward = torch.nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
+    optimizer, average = torch.optim.AdamW(net.parameters(), fused=True), Average(net)
+    for step in range(steps):
+        if step == steps // 2:
+            began = time.perf_counter()
+        task.loss(forward, data[torch.randint(len(data), (batch_size,))]).backward()
+        torch.nn.utils.clip_grad_norm_(net.parameters(), workload.CLIP, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         average.update()
-    return time.perf_counter() - began
-
-
-def steps_lightning(storage, steps, whole_batches):
-    import lightning
-
-    class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net = workload.model()
-
-        def configure_optimizers(self):
-            return torch.optim.AdamW(self.parameters(), 1e-3, fused=True)
-
-        def on_train_start(self):
-            self.average, self.began = Average(self.net), time.perf_counter()
-
-        def training_step(self, batch):
-            return workload.loss(self.net, batch)
-
-        def on_train_batch_end(self, *_):
-            self.average.update()
-
-    torch.set_num_threads(1)
-    module = Module()
-    trainer = lightning.Trainer(
-        accelerator="cpu", max_steps=steps, gradient_clip_val=workload.CLIP, barebones=True
-    )
-    trainer.fit(module, loader(whole_batches=whole_batches))
-    return time.perf_counter() - module.began
+    if not rank:
+        Path(storage, "ms").write_text(str(2000 * (time.perf_counter() - began) / steps))
 
 
 class Weighed(Mlp):
@@ -278,9 +268,3 @@ def driver_memory_raytrain(storage, trials):
 
     raytrain.tune(Mlp(), trials=trials, **settings(storage, 20))
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
-
-
-if __name__ == "__main__":
-    side, storage, *arguments = sys.argv[1:]
-    result = globals()[side](storage, *map(int, arguments))
-    Path(storage, "result").write_text(repr(result))
