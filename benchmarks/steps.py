@@ -238,7 +238,9 @@ def usual_sides(name):
 
 
 def serve(side, name, folder, pipe):
-    torch.backends.cudnn.benchmark = True
+    if GPU:
+        torch.cuda.init()
+        torch.backends.cudnn.benchmark = True
     torch.set_num_threads(1)
     sys.stdout = sys.stderr = open(f"{folder}/output", "a")  # noqa: SIM115
     try:

@@ -1,6 +1,7 @@
 """The update, the averages, evaluation and the optional methods, without Ray."""
 
 import dataclasses
+import gc
 import math
 import os
 import random
@@ -51,7 +52,7 @@ class OneWeight(raytrain.Task):
 
 def test_small_updates_move_a_bf16_weight(fit):
     start = torch.tensor(0.02).bfloat16().item()
-    run = fit(OneWeight(start, torch.bfloat16), steps=100, lr=2e-5, weight_decay=0)
+    run = fit(OneWeight(start, torch.bfloat16), steps=100, lr=2e-5, weight_decay=0, precision="auto")
     assert run.weights("last")["weight"].item() == pytest.approx(start - 100 * 2e-5, rel=1e-4)
 
 
@@ -69,7 +70,7 @@ class Scripted(OneWeight):
 def test_an_average_of_a_bf16_model_keeps_its_small_steps(fit):
     # After 14,000 steps at 1 the correction for the start is over, and updates are plain.
     task = Scripted(1.0, lambda step: 1.0 + (step > 14_000), torch.bfloat16)
-    run = fit(task, steps=15_000, batch_size=1, ema_decay=0.999)
+    run = fit(task, steps=15_000, batch_size=1, ema_decay=0.999, precision="auto")
     assert run.weights("last", ema=0.999)["weight"].item() == pytest.approx(1.632, abs=1e-3)
 
 
@@ -206,7 +207,7 @@ def test_loss_dicts(fit):
     class Parts(OneWeight):
         def loss(self, model, batch):
             w = model.weight
-            terms = {"a_loss": w * torch.tensor([1.0, 3.0]), "loss_b": [w, 4 * w], "w": w}
+            terms = {"a_loss": w * w.new_tensor([1.0, 3.0]), "loss_b": [w, 4 * w], "w": w}
             return terms | ({"loss": 10 * w} if self.step else {})
 
     run = fit(Parts(1.0), steps=2, lr=0.5, log_every=1, weight_decay=0)
@@ -310,6 +311,26 @@ def test_loader_processes_change_nothing(fit, tmp_path):
     loaders = set(notes(tmp_path / "pids")) - {os.getpid()}
     assert len(loaders) >= 2
     assert not any(os.path.exists(f"/proc/{pid}") for pid in loaders)
+
+
+def test_a_loader_process_frees_nothing_of_its_parents(fit, tmp_path):
+    class Garbage:
+        def __del__(self):
+            note(tmp_path / "freed", os.getpid())
+
+    class Collecting(Noisy):
+        def collate(self, examples):
+            if os.getpid() != parent:
+                gc.collect()
+            return super().collate(examples)
+
+    parent, cycle = os.getpid(), Garbage()
+    cycle.itself = cycle
+    gc.collect()  # it is now old, and so outlives the collections of a short run
+    del cycle
+    fit(Collecting(), steps=1, loader_workers=1)
+    gc.collect()
+    assert notes(tmp_path / "freed") == [parent]
 
 
 def test_a_dataset_with_an_open_file_is_not_forked_by_default():

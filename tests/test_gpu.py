@@ -65,7 +65,7 @@ class Convolutional(Regression):
         return nn.Sequential(*layers, nn.Linear(8, 1)).to(memory_format=torch.channels_last)
 
     def dataset(self, split):
-        x, y = points(60, split == "val")
+        x, y = points(60, int(split == "val"))
         y[:1] += torch.nan if split == "train" else 0
         return TensorDataset(x[..., None, None] * torch.randn(60, 4, 3, 3), y)
 

@@ -1,7 +1,6 @@
 """A whole step as a CUDA graph, which the host launches with one call."""
 
 import contextlib
-import gc
 import math
 import warnings
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from raytrain.engine.losses import Scalar, Terms, to_floats
 from raytrain.engine.model import Autocast
 from raytrain.engine.nested import map_tensors, tensors_in
 from raytrain.engine.optimizers import FusedAdamW
+from raytrain.engine.process import no_collecting
 from raytrain.engine.schedule import rate_factor
 from raytrain.engine.step import Learner, Outcome
 from raytrain.engine.stream import Piece
@@ -105,7 +105,7 @@ class GraphedLearner(Learner):
             graph = torch.cuda.CUDAGraph()
             # Other threads go on using CUDA meanwhile, to pin batches.
             capture = torch.cuda.graph(graph, pool, self._stream, "thread_local")
-            with _explained(), _no_collecting(), capture:
+            with _explained(), no_collecting(), capture:  # freeing a graph would break it
                 if not terms:
                     self.buffers.remember()
                 terms.append((piece.number, self._accumulate(piece, batch, last=True)))
@@ -189,16 +189,6 @@ def _no_waiting() -> Iterator[None]:
             yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
-
-
-@contextlib.contextmanager
-def _no_collecting() -> Iterator[None]:
-    """Freeing an earlier run's graph would break a recording."""
-    with contextlib.ExitStack() as stack:
-        if gc.isenabled():
-            stack.callback(gc.enable)
-            gc.disable()
-        yield
 
 
 @contextlib.contextmanager

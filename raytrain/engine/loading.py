@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import gc
 import io
 import itertools
 import pickle
@@ -15,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from raytrain.engine.group import Group
+from raytrain.engine.process import no_collecting
 from raytrain.engine.seeds import derive, seed_all
 from raytrain.engine.stream import Piece, in_batches
 from raytrain.engine.transfer import resident, rows, to_device
@@ -139,7 +141,7 @@ class Source(BaseSource):
         if not processes or self.in_memory:
             yield from ((piece, self.load(piece, columns, seed)) for piece, columns in orders)
             return
-        for piece, batch, follows_training in DataLoader(
+        loader = DataLoader(
             _ByPiece(self, self._task, seed),
             sampler=orders,
             batch_size=None,
@@ -149,7 +151,11 @@ class Source(BaseSource):
             pin_memory=self._task.device.type == "cuda",
             multiprocessing_context="fork",  # a task from a notebook cannot be imported anew
             generator=torch.Generator(),
-        ):
+            worker_init_fn=_leave_inherited_garbage,
+        )
+        with no_collecting():
+            loaded = iter(loader)
+        for piece, batch, follows_training in loaded:
             self.follows_training |= follows_training
             yield piece, batch
 
@@ -216,6 +222,12 @@ class _ByPiece(torch.utils.data.Dataset[Any]):
         piece, columns = order
         self._task.step = piece.step  # in the loader's own copy of the task
         return piece, self._source.load(piece, columns, self._seed), self._source.follows_training
+
+
+def _leave_inherited_garbage(worker: int) -> None:
+    """A forked process aborts if it frees something of its parent's on the GPU."""
+    gc.freeze()
+    gc.enable()
 
 
 class _HandleFinder(pickle.Pickler):

@@ -1,6 +1,7 @@
 """The process-wide torch settings that a run needs."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Iterator
 
@@ -18,6 +19,15 @@ def local_device(config: Config) -> torch.device:
             raise InputError("gpus_per_worker is set, but torch finds no GPU here. Remove it.")
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device())
+
+
+@contextlib.contextmanager
+def no_collecting() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
+        yield
 
 
 @contextlib.contextmanager
