@@ -8,6 +8,7 @@ from raytrain.errors import InputError
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping, Sequence
+    from pathlib import Path
 
     import numpy as np
     import torch
@@ -113,6 +114,10 @@ class Task:
 
     def preview(self, model: Any, batch: Any) -> Mapping[str, Any]:
         """Named strings and images ([H, W] or [C, H, W], from 0 to 1) for TensorBoard."""
+        raise NotImplementedError
+
+    def save_pretrained(self, model: Any, folder: Path) -> None:
+        """For `export` with format=huggingface: write the model and its tokenizer in `folder`."""
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:

@@ -50,10 +50,11 @@ def build_optimizer(task: Task, model: nn.Module, config: Config) -> Optimizer:
     return optimizer
 
 
-def peak_rates(task: Task, model: nn.Module, config: Config) -> list[float]:
+def parameter_groups(task: Task, model: nn.Module, config: Config) -> list[dict[str, Any]]:
+    """With their peak rates, and in the order by which the optimizer's state is numbered."""
     given = task.optimizer(model, config)
     own = isinstance(given, torch.optim.Optimizer)
-    return [float(g["lr"]) for g in (given.param_groups if own else _adamw_groups(given, config))]
+    return given.param_groups if own else _adamw_groups(given, config)
 
 
 def _adamw_groups(given: Any, config: Config) -> list[dict[str, Any]]:

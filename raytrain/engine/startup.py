@@ -12,13 +12,13 @@ from raytrain.engine.continuation import check_continuation
 from raytrain.engine.evaluation import Evaluator
 from raytrain.engine.group import Group
 from raytrain.engine.model import Autocast, load_into
-from raytrain.engine.optimizers import peak_rates
+from raytrain.engine.optimizers import parameter_groups
 from raytrain.engine.schedule import resolve
 from raytrain.engine.stream import Stream, cut, micro_batch_count
 from raytrain.engine.task_state import TaskSnapshot
 from raytrain.engine.workbench import Workbench
 from raytrain.errors import InputError, StorageError
-from raytrain.initial import initial_weights
+from raytrain.initial import completed, initial_weights
 from raytrain.store.checkpoints import read_newest
 from raytrain.store.folder import Folder
 from raytrain.store.manifests import Manifest
@@ -39,9 +39,12 @@ def find_checkpoint(
 
 
 def load_initial_weights(model: nn.Module, location: str, log: Callable[[str], None]) -> None:
-    source, read = initial_weights(location)
-    load_into(model, read(), source)
-    log(f"The initial weights are from {source}.")
+    initial = initial_weights(location)()
+    weights, kept = completed(initial, model)
+    load_into(model, weights, initial.source)
+    log(f"The initial weights are from {initial.source}.")
+    if kept:
+        log(f"{len(kept)} that it lacks, such as {min(kept)}, stay as model() made them.")
 
 
 def announce(
@@ -82,7 +85,7 @@ def check_follows_lr(bench: Workbench, model: nn.Module, config: Config) -> None
     snapshot, rates = TaskSnapshot(task), []
     for lr in (config.lr, 2 * config.lr):
         task.config = config.replace(lr=lr)
-        rates.append(peak_rates(task, model, task.config))
+        rates.append([float(group["lr"]) for group in parameter_groups(task, model, task.config)])
     snapshot.restore()
     if rates[0] == rates[1]:
         raise InputError(

@@ -155,6 +155,22 @@ class TextTask(raytrain.Task):
             )
         return {**figures, "mean": figures[headline]}  # val/mean is its mean over the sets
 
+    def save_pretrained(self, model: Any, folder: Path) -> None:
+        if hasattr(model, "merge_and_unload"):  # peft would save its adapters alone
+            model = model.merge_and_unload()
+        if not hasattr(model, "save_pretrained"):
+            raise raytrain.InputError(
+                f"{type(model).__name__} is not a transformers model. Use format=safetensors, or "
+                f"give {type(self).__name__} its own save_pretrained()."
+            )
+        self.configure_export(model)
+        model.save_pretrained(folder)
+        self.tokenizer.model_max_length = self._limit()
+        self.tokenizer.save_pretrained(folder)
+
+    def configure_export(self, model: Any) -> None:
+        """Put into the model's configuration what it needs to predict as this task does."""
+
     def columns(self, batch: Batch, **predicted: list[Any]) -> dict[str, list[Any]]:
         """What `predict` returns: these columns, and those of the batch's rows."""
         columns = {name: [row[name] for row in batch["rows"]] for name in batch["rows"][0]}
@@ -166,8 +182,7 @@ class TextTask(raytrain.Task):
 
     def tokenize(self, records: Records, column: str, **texts: Any) -> Any:
         """The tokenizer's output for every row. What it cannot hold or spell is pointed out."""
-        tokenizer = self.tokenizer
-        limit = min(self.max_length or tokenizer.model_max_length, tokenizer.model_max_length)
+        tokenizer, limit = self.tokenizer, self._limit()
         cutting = {"truncation": True, "max_length": min(limit, 2**31)} if self.truncate else {}
         encoded = tokenizer(**texts, **cutting, verbose=False)
         ids, unknown = encoded["input_ids"], tokenizer.unk_token_id
@@ -185,6 +200,10 @@ class TextTask(raytrain.Task):
                 stacklevel=2,
             )
         return encoded
+
+    def _limit(self) -> int:
+        most = self.tokenizer.model_max_length
+        return min(self.max_length or most, most)
 
     def _load(self, split: str, read: Callable[[Path], Any]) -> Any:
         return load_split(self.data, split, read, SUFFIXES)

@@ -58,6 +58,11 @@ class Classifier(TextTask):
         model.config.pad_token_id = self.tokenizer.pad_token_id
         return model
 
+    def configure_export(self, model: Any) -> None:
+        config, numbers = model.config, range(len(self.labels))
+        config.id2label = config.id2label | {n: str(self.decode(n)) for n in numbers}
+        config.label2id = {name: number for number, name in config.id2label.items()}
+
     def decode(self, number: int) -> Any:
         """The prediction that the model's likeliest class stands for."""
         return self.labels.names[number]

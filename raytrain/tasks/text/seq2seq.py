@@ -74,6 +74,10 @@ class Seq2Seq(TextTask):
         )
         return written[:, 1:]
 
+    def configure_export(self, model: Any) -> None:
+        model.generation_config.update(max_new_tokens=self.max_new_tokens, num_beams=self.beams)
+        model.config.prefix = self.prefix
+
     def decode(self, tokens: list[int]) -> Any:
         """The prediction that one example's generated tokens stand for."""
         return self.tokenizer.decode(tokens, skip_special_tokens=True).strip()
