@@ -98,7 +98,9 @@ def _one_adamw(
 ) -> torch.optim.AdamW:
     """`AdamW(model.parameters())` with the run's moments, and its largest group's settings."""
     largest = max(groups, key=lambda group: sum(p.numel() for p in group["params"]))
-    settings = {key: largest[key] for key in ("lr", "weight_decay") if key in largest}
+    settings: dict[str, Any] = {
+        key: largest[key] for key in ("lr", "weight_decay") if key in largest
+    }
     moments = stored["state"]
     if all(state.keys() >= _MOMENTS for state in moments.values()) and "betas" in largest:
         settings |= {key: largest[key] for key in ("betas", "eps") if key in largest}
