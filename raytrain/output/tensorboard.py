@@ -1,6 +1,5 @@
 """TensorBoard event files, on any storage and with no background thread."""
 
-import struct
 import threading
 import time
 from collections.abc import Mapping
@@ -9,9 +8,9 @@ from typing import Any
 from tensorboardX import summary
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.record_writer import masked_crc32c
 
 from raytrain.errors import InputError
+from raytrain.output.events import FILE_VERSION, FOLDER, PREFIX, PREVIEW, TEXT_INDENT, framed
 from raytrain.store.folder import Folder
 
 FILE_BYTES = 256 * 1024
@@ -22,7 +21,7 @@ class EventWriter:
 
     def __init__(self, folder: Folder, step: int) -> None:
         self._folder = folder
-        self._stem = f"tensorboard/events.out.tfevents.{time.time():.6f}"
+        self._stem = f"{FOLDER}/{PREFIX}{time.time():.6f}"
         self._files = 0
         self._pending: list[bytes] = []
         self._written = b""
@@ -37,11 +36,12 @@ class EventWriter:
     def previews(self, step: int, previews: Mapping[str, Any]) -> None:
         for name, item in previews.items():
             if isinstance(item, str):
-                # Indented, so that TensorBoard shows it as typed and not as Markdown.
-                shown = summary.text(f"preview/{name}", "    " + item.replace("\n", "\n    "))
+                indented = TEXT_INDENT + item.replace("\n", f"\n{TEXT_INDENT}")
+                shown = summary.text(f"{PREVIEW}{name}", indented)
             elif _is_image(item):
                 layout = "NCHW"[-item.ndim :]
-                shown = summary.image(f"preview/{name}", item, dataformats=layout)
+                shown = summary.image(PREVIEW, item, dataformats=layout)
+                shown.value[0].tag = f"{PREVIEW}{name}"  # image() would blank its punctuation
             else:
                 raise InputError(
                     f"preview() cannot show {name!r}, a {type(item).__name__}. Give a string, or "
@@ -57,7 +57,7 @@ class EventWriter:
 
     def _write(self, records: bytes) -> None:
         name = f"{self._stem}.{self._files:05d}"
-        header = b"" if self._written else _record(file_version="brain.Event:2")
+        header = b"" if self._written else _record(file_version=FILE_VERSION)
         if self._folder.is_local:
             self._folder.append(name, header + records)
             self._written += header
@@ -74,9 +74,7 @@ class EventWriter:
 
 
 def _record(**fields: Any) -> bytes:
-    data = Event(wall_time=time.time(), **fields).SerializeToString()
-    blocks = struct.pack("<Q", len(data)), data
-    return b"".join(block + struct.pack("<I", masked_crc32c(block)) for block in blocks)
+    return framed(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
 def _is_image(item: Any) -> bool:
