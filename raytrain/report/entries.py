@@ -41,16 +41,16 @@ class Entry:
 
 
 class Comparison(NamedTuple):
-    """Costs after the same amount of training. A trial that had diverged by then has infinity."""
+    """Costs at the same point of the run. A trial that had diverged by then has infinity."""
 
     when: str
     entries: list[Entry]
     costs: list[float]
 
 
-def read_entries(sweep: Sweep) -> list[Entry]:
+def read_entries(sweep: Sweep, config: Config) -> list[Entry]:
     """Best first, which means those that have come furthest first."""
-    config, folder = sweep.config, folder_of(sweep)
+    folder = folder_of(sweep)
     winner = next(iter(ranked(sweep.records, config.sign)), None)
     stretches = min(STRETCHES, max(8, _STRETCHES_IN_ALL // max(1, len(sweep.records))))
     first_stop = _first_stop(sweep.records)
@@ -102,7 +102,9 @@ def comparisons(
         at_rung = [(e, (e.trial.rung_scores or [None])[0]) for e in entries]
         first = compare(f"at the first rung, {rungs[0]:.0%} of the run", at_rung)
     elif step := _first_stop([entry.trial for entry in entries]):  # by a scheduler of the user's
-        early = [(e, e.early_score if e.trial.steps >= step else None) for e in entries]
+        early = [(e, e.early_score) for e in entries if e.trial.steps >= step]
+        early = [(e, score) for e, score in early if score is not None]
+        early += [(e, None) for e in entries if e.outcome == "diverged" and e.trial.steps < step]
         first = compare(f"at step {step:,}, where the first was stopped", early)
     else:
         diverged = [(e, None) for e in entries if e.trial.status == "diverged"]

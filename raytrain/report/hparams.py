@@ -6,7 +6,7 @@ without one it works out the columns itself.
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from raytrain.credentials import public
 from raytrain.output.events import FILE_VERSION, FOLDER, PREFIX, field, framed
 from raytrain.report.markup import exact
 from raytrain.report.scales import is_number
-from raytrain.report.stored import folder_of, for_each
+from raytrain.report.stored import folder_of, for_each, settled_config
 from raytrain.results import Sweep
 from raytrain.store.trials import CONCLUDED, Trial, trial_folder
 
@@ -25,7 +25,7 @@ _SUCCESS, _FAILURE = 1, 2
 
 def write_hparams(sweep: Sweep) -> None:
     """Record each trial's settings, status and score. A later call replaces them."""
-    folder = folder_of(sweep)
+    folder, score_name = folder_of(sweep), f"best/{settled_config(sweep).metric}"
     trials = [trial for trial in sweep.records if trial.steps or trial.status == "failed"]
     rows = {
         trial: trial.settings | {"best_ema_decay": trial.ema_decay or 0.0, "status": trial.status}
@@ -42,7 +42,7 @@ def write_hparams(sweep: Sweep) -> None:
         # TensorBoard reads files in the order of their names, and may not go back to an earlier.
         name = max((n for n in names if not n.endswith(_SUFFIX)), default=f"{PREFIX}0") + _SUFFIX
         values = {key: columns[key](value) for key, value in rows[trial].items()}
-        run.write(name, _session(trial, values, f"best/{sweep.config.metric}"))
+        run.write(name, _session(trial, values, score_name))
         for stale in names:
             if stale.endswith(_SUFFIX) and stale != name:
                 run.delete(stale)
@@ -50,7 +50,7 @@ def write_hparams(sweep: Sweep) -> None:
     for_each(folder, write, trials)
 
 
-def _kind(values: list[Any]) -> Any:
+def _kind(values: list[Any]) -> Callable[[Any], bytes]:
     """A column has one type, or TensorBoard's filters lose the rows of the other."""
     if all(map(is_number, values)):
         return lambda value: field(2, float(value))

@@ -1,5 +1,6 @@
 """A run's page."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -8,7 +9,7 @@ import numpy as np
 from raytrain.errors import DamagedError
 from raytrain.report import sections
 from raytrain.report.charts import Dot, Line, over_steps
-from raytrain.report.markup import Html, card, figure, grid, page, section, table, tag, weights_name
+from raytrain.report.markup import Html, figure, grid, page, section, table, tag, weights_name
 from raytrain.report.scales import for_numbers
 from raytrain.report.stored import NO_CURVE, ByDecay, Curve, read_curves, read_log
 from raytrain.results import Run
@@ -35,12 +36,14 @@ def run_page(run: Run) -> str:
     events = restarts(log, workers)
     charts = _Charts(run, curves, events)
     rows = [(f"{step:,}", text) for step, text in events]
+    status = run.status + ", and its sweep has deleted its weights" * ("pruned" in record)
     return page(
         run.folder.name,
-        f"Run of {run.task_identity['class']} · {'pruned, ' * ('pruned' in record)}{run.status}",
+        f"Run of {run.task_identity['class']} · {status}",
         _facts(run, curves, workers),
         sections.unreadable(damage),
-        section("Results", grid([*charts.results(), _averages(run, curves)], "wide")),
+        section("Results", grid(charts.results(), "wide")),
+        section("Each average against the live weights", _averages(run, curves)),
         sections.previews("Previews", run.folder),
         section("Metrics", charts.metrics()),
         section("Speed and memory", grid(map(charts.of, _OF_THE_MACHINE))),
@@ -56,7 +59,7 @@ def restarts(log: Sequence[tuple[str, str]], workers: Curve) -> list[tuple[int, 
     found = [(time, int(start[1] or 0), int(start[2])) for time, start in starts if start]
     events = [
         (step, f"{'Restarted' if size == before else _resized(before, size)}, {time}")
-        for (_, _, before), (time, step, size) in zip(found, found[1:], strict=False)
+        for (_, _, before), (time, step, size) in itertools.pairwise(found)
     ]
     for index in np.flatnonzero(np.diff(workers.values)):
         (since, until), (old, new) = (column[index : index + 2] for column in workers)
@@ -95,10 +98,14 @@ def _averages(run: Run, curves: Mapping[str, ByDecay]) -> Html | None:
         rows.append((weights_name(decay), figure(value), at, figure(last)))
     is_best = [run.score is not None and decay == run.ema_decay for decay in by_decay]
     marked = is_best.index(True) if any(is_best) else None
-    return card(
-        f"Each average against the live weights: {run.config.metric}",
-        table(("weights", "best", "at step", "last"), rows, marked),
-    )
+    return table(("weights", f"best {run.config.metric}", "at step", "last"), rows, marked)
+
+
+def _lines(name: str, by_decay: ByDecay) -> list[Line]:
+    return [
+        Line(weights_name(decay) if len(by_decay) > 1 else name, curve, f"c{index % _COLOURS}")
+        for index, (decay, curve) in enumerate(by_decay.items())
+    ]
 
 
 class _Charts:
@@ -110,7 +117,7 @@ class _Charts:
         self._run, self._curves = run, curves
         self._events = {step: f"Step {step:,}: {text}" for step, text in events[-_MOST_RULES:]}
         ends = [int(curve.steps[-1]) for by_decay in curves.values() for curve in by_decay.values()]
-        self._steps = for_numbers([0, max([1, *ends, *self._events])], log=False, whole=True)
+        self._steps = for_numbers([0, max([1, *ends, *self._events])], log=False)
 
     def results(self) -> Iterator[Html | None]:
         run, metric = self._run, self._run.config.metric
@@ -119,6 +126,7 @@ class _Charts:
             title = f"best: {run.score:.6g} at step {run.best_step:,}"
             best = Dot(run.best_step, run.score, "winner", title, 5)
         yield self.of(metric, best)
+        yield self._close_up(metric)
         losses = [
             Line(name, self._curves[name][None], f"c{index}")
             for index, name in enumerate(("train/loss", "val/loss"))
@@ -145,11 +153,18 @@ class _Charts:
         by_decay = self._curves.get(name)
         if not by_decay or (name in _ONLY_IF_THEY_MOVE and self._is_idle(name)):
             return None
-        lines = [
-            Line(weights_name(decay) if len(by_decay) > 1 else name, curve, f"c{index % _COLOURS}")
-            for index, (decay, curve) in enumerate(by_decay.items())
-        ]
-        return over_steps(name, lines, self._steps, self._events, best, log)
+        return over_steps(name, _lines(name, by_decay), self._steps, self._events, best, log)
+
+    def _close_up(self, name: str) -> Html | None:
+        """On the scale of the whole run, the averages and the live weights end as one line."""
+        by_decay = self._curves.get(name, {})
+        if len(by_decay) < 2 or len(steps := by_decay[None].steps) < 4:
+            return None
+        first = int(steps[(len(steps) - 1) // 2])
+        late = {d: Curve(*(column[c.steps >= first] for column in c)) for d, c in by_decay.items()}
+        events = {step: text for step, text in self._events.items() if first <= step <= steps[-1]}
+        scale = for_numbers([first, steps[-1]], log=False)
+        return over_steps(f"{name}, from step {first:,}", _lines(name, late), scale, events)
 
     def _last(self, name: str) -> float:
         return next(iter(self._curves[name].values())).values[-1]

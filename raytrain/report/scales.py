@@ -13,6 +13,7 @@ _MARGIN = 0.04
 _ZERO_LANE = 0.16
 _RATIO_FOR_LOG = 30
 _LARGEST = 1e300  # so that differences stay finite
+_MOST_TICKS = 5
 _MOST_LABEL_CHARACTERS = 36
 
 
@@ -27,7 +28,7 @@ def is_number(value: Any) -> bool:
     return type(value) in (int, float) and math.isfinite(value)
 
 
-def for_numbers(values: Any, log: bool | None = None, whole: bool = False) -> Scale:
+def for_numbers(values: Any, log: bool | None = None) -> Scale:
     """Unless `log` says, a scale is logarithmic if the values are positive and far apart."""
     numbers = np.asarray(values, float)
     numbers = numbers[np.isfinite(numbers)].clip(-_LARGEST, _LARGEST)
@@ -37,19 +38,19 @@ def for_numbers(values: Any, log: bool | None = None, whole: bool = False) -> Sc
         log = low > 0 and high > _RATIO_FOR_LOG * low
     if log and low >= 0 and high > 3 * least:
         return _logarithmic(least, high, with_zero=low == 0)
-    return _linear(low, high, whole)
+    return _linear(low, high, whole=bool((numbers == numbers.round()).all()))
 
 
 def for_setting(values: Sequence[Any], log: bool) -> Scale:
     if all(map(is_number, values)):
-        return for_numbers(values, log or None, all(type(value) is int for value in values))
+        return for_numbers(values, log or None)
     ordered = sorted(values, key=lambda v: (0, v, "") if is_number(v) else (1, 0, exact(v)))
     return for_categories(list(dict.fromkeys(map(exact, ordered))))
 
 
 def for_categories(names: Sequence[str]) -> Scale:
     places = {name: (index + 0.5) / len(names) for index, name in enumerate(names)}
-    labelled = names[:: math.ceil(len(names) / 6)]
+    labelled = names[:: math.ceil(len(names) / _MOST_TICKS)]
     ticks = [(places[n], shortened(n, _MOST_LABEL_CHARACTERS // len(labelled))) for n in labelled]
     return Scale(lambda values: np.array([places[exact(value)] for value in values]), ticks)
 
@@ -61,9 +62,8 @@ def shortened(label: str, room: int) -> str:
 
 def _linear(low: float, high: float, whole: bool) -> Scale:
     if high - low <= max(1e-5 * abs(high), 1 / _LARGEST):
-        middle = low
         reach = abs(low) / 10 if abs(low) > 1 / _LARGEST else 1.0
-        low, high, ticks = low - reach, low + reach, [middle]
+        low, high, ticks = low - reach, low + reach, [low]
     else:
         power = 10.0 ** math.floor(math.log10((high - low) / 5))
         step = next(m * power for m in (1, 2, 5, 10) if (high - low) / (m * power) <= 5.5)
@@ -87,11 +87,13 @@ def _logarithmic(low: float, high: float, with_zero: bool) -> Scale:
             share = lane + (1 - lane) * (np.log10(numbers) - start) / (end - start)
         return _padded(np.where(numbers <= 0, 0 if with_zero else -1, share))
 
-    multiples = (1, 2, 5) if end - start < 1.6 else (1, 3) if end - start < 2.7 else (1,)
     powers = range(math.floor(start), math.ceil(end) + 1)
-    ticks = [m * 10.0**power for power in powers for m in multiples]
-    ticks = [tick for tick in ticks if 0.97 * low <= tick <= 1.03 * high]
-    ticks = [0.0] * with_zero + ticks[:: math.ceil(len(ticks) / 6) or 1]
+    for multiples in ((1, 2, 5), (1, 3), (1,)):
+        ticks = [m * 10.0**power for power in powers for m in multiples]
+        ticks = [tick for tick in ticks if 0.97 * low <= tick <= 1.03 * high]
+        if len(ticks) <= _MOST_TICKS:
+            break
+    ticks = [0.0] * with_zero + ticks[:: math.ceil(len(ticks) / _MOST_TICKS) or 1]
     return Scale(place, list(zip(place(ticks), map(_label, ticks), strict=True)), log=True)
 
 

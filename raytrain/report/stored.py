@@ -9,11 +9,14 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from raytrain.config import Config
 from raytrain.output import events
 from raytrain.output.log import LOG
 from raytrain.results import Run, Sweep
 from raytrain.store.folder import Folder
 from raytrain.store.history import read_history
+from raytrain.store.record import RUN, read_record
+from raytrain.store.trials import trial_folder
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -41,6 +44,13 @@ ByDecay = dict[float | None, Curve]
 
 def folder_of(found: Run | Sweep) -> Folder:
     return found.folder if isinstance(found, Run) else found._folder
+
+
+def settled_config(sweep: Sweep) -> Config:
+    """Left unset, the deciding metric depends on whether the trials found validation data."""
+    trained = next((trial for trial in sweep.records if trial.steps), None)
+    record = trained and read_record(trial_folder(folder_of(sweep), trained.number), RUN)
+    return sweep.config.replace(minimize=record["config"]["minimize"]) if record else sweep.config
 
 
 def for_each(folder: Folder, work: Callable[[T], R], items: Sequence[T]) -> list[R]:

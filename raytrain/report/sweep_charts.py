@@ -11,11 +11,12 @@ from raytrain.report.charts import Dot, Plot, bar
 from raytrain.report.entries import Comparison, Entry
 from raytrain.report.importance import effects, ranks, trials_needed
 from raytrain.report.markup import Html, exact, figure, table, tag, weights_name
-from raytrain.report.scales import Scale, for_categories, for_numbers, for_setting
+from raytrain.report.scales import Scale, for_categories, for_numbers, for_setting, is_number
 from raytrain.report.stored import Curve
 
 _SHADES = 6
 _MOST_LINES_BY_DECAY = 12
+_WARM_UPS = ("warmup_share", "warmup_steps")
 _OUTCOMES = ("winner", "finished", "stopped", "unfinished", "diverged", "failed")
 
 
@@ -26,12 +27,14 @@ class SweepCharts:
         self._config, self._search = config, search
         self._longest = max([1, *(entry.trial.steps for entry in entries)])
         self._size = 1.0 if len(entries) <= 100 else 0.55
-        self.varied = list(_varied(self._entries))
+        self.varied = _varied(self._entries)
 
     def landscape(self, comparison: Comparison) -> Html | None:
-        """The score over the rate and the warm-up, or else over the first two settings."""
-        first = ("lr", "warmup_share", "warmup_steps")
-        names = [n for n in first if n in self.varied] + [n for n in self.varied if n not in first]
+        """The score over the rate and the warm-up, or else over two other settings."""
+        names = sorted(
+            self.varied,
+            key=lambda n: (n != "lr", n not in _WARM_UPS, not all(map(is_number, self.varied[n]))),
+        )
         scored = [pair for pair in zip(*comparison[1:], strict=True) if math.isfinite(pair[1])]
         if len(names) < 2 or not scored:
             return None
@@ -121,7 +124,7 @@ class SweepCharts:
         ends = [int(step) for c in curves for step in (*c.steps[:1], *c.steps[-1:])]
         ends += [entry.trial.steps for entry in self._entries if entry.trial.steps]
         early = any(entry.outcome == "stopped" for entry in self._entries)
-        across = for_numbers(ends, log=early, whole=True)
+        across = for_numbers(ends, log=early)
         plot = Plot(across, _within_reach(reach, sign or self._config.sign, must_fit), "step")
         dots = []
         for entry, curve, values in drawn:
@@ -129,6 +132,8 @@ class SweepCharts:
             if len(values):
                 step = curve.steps[np.isfinite(curve.values)][-1]
                 dots.append(Dot(step, values[-1], entry.outcome, entry.title, 3.5 * self._size))
+            if entry.outcome == "diverged":
+                plot.not_finite(entry.trial.steps, entry.title)
         plot.dots(dots)
         return plot.card(f"{name} of every trial", _legend(self._entries), note)
 
@@ -168,8 +173,9 @@ def what_mattered(comparisons: Sequence[Comparison]) -> list[Html]:
             return [tag("h3", why)]
     note = "The share of the trials' order that a setting explains, beyond what the others do."
     if len(comparisons) > 1:
-        note += " They are compared after equal training, so being stopped counts against none. "
-        note += "An effect that comes later does not show."
+        note += " A trial is not marked down for being stopped, and a later effect does not show."
+    if len(comparisons) > 1 and _varied(comparisons[0].entries).keys() & _WARM_UPS:
+        note += " A longer warm-up is given more steps to reach a rung."
     return [*parts, tag("p", note)]
 
 

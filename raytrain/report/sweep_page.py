@@ -20,7 +20,7 @@ from raytrain.report.markup import (
     warning,
     weights_name,
 )
-from raytrain.report.stored import folder_of, read_log
+from raytrain.report.stored import folder_of, read_log, settled_config
 from raytrain.report.sweep_charts import SweepCharts, what_mattered
 from raytrain.results import Sweep
 from raytrain.store.record import BEST, SWEEP, read_record
@@ -32,20 +32,20 @@ _POPULATION_BASED = ("pbt", "PopulationBasedTraining", "PB2")
 
 
 def sweep_page(sweep: Sweep) -> str:
-    folder, entries = folder_of(sweep), read_entries(sweep)
-    record = read_record(folder, SWEEP)
+    folder, config = folder_of(sweep), settled_config(sweep)
+    record, entries = read_record(folder, SWEEP), read_entries(sweep, config)
     search = record["search"]
     winner = next((entry.trial for entry in entries if entry.outcome == "winner"), None)
-    charts = SweepCharts(entries, sweep.config, search)
+    charts = SweepCharts(entries, config, search)
     inherits = search["scheduler"] in _POPULATION_BASED
     if inherits:
         scored = [entry for entry in entries if entry.trial.score is not None]
-        costs = [sweep.config.sign * (entry.trial.score or 0.0) for entry in scored]
+        costs = [config.sign * (entry.trial.score or 0.0) for entry in scored]
         compared = [Comparison("by their best score, at their last settings", scored, costs)]
         why = "Trials took over each other's weights, so a score is not the work of its settings."
         mattered = [tag("h3", f"Population-based training cannot tell. {why}")]
     else:
-        compared = comparisons(entries, sweep.config, search["rungs"])
+        compared = comparisons(entries, config, search["rungs"])
         mattered = what_mattered(compared)
     counts = Counter(entry.trial.status for entry in entries)
     states = ", ".join(f"{count:,} {status}" for status, count in counts.items()) or "no trials"
@@ -53,20 +53,20 @@ def sweep_page(sweep: Sweep) -> str:
     return page(
         folder.name,
         f"Sweep of {record['task']['class']} · {states}",
-        _facts(sweep, winner),
+        _facts(config.metric, winner),
         sections.unreadable([entry.damage for entry in entries if entry.damage]),
         section("Search", grid([*main, card("Which setting mattered", mattered)], "wide")),
         section("The winner", _winner(sweep, winner, inherits)),
         section("In detail", grid([*charts.by_setting(), charts.losses()])),
         winner and sections.previews("The winner's previews", trial_folder(folder, winner.number)),
-        section("Trials", _trials(entries, sweep.config.metric), _errors(entries)),
+        section("Trials", _trials(entries, config.metric), _errors(entries)),
         sections.messages(read_log(folder)),
         sections.settings(record, pairs("Search", {k: exact(v) for k, v in search.items()})),
     )
 
 
-def _facts(sweep: Sweep, winner: Trial | None) -> dict[str, str]:
-    best = f"Best {sweep.config.metric}"
+def _facts(metric: str, winner: Trial | None) -> dict[str, str]:
+    best = f"Best {metric}"
     if winner is None:
         return {best: "none"}
     settings = list(winner.settings.items())[:_MOST_FACTS_OF_SETTINGS]
@@ -84,9 +84,11 @@ def _winner(sweep: Sweep, winner: Trial | None, inherits: bool) -> list[Html]:
     settings = (folder.read_if_there(BEST) or b"").decode(errors="replace")
     # A sweep that was extended, and has not ended again, still has its earlier winner's file.
     if settings.startswith(f"# Trial {winner.number}:"):
-        again = "Train with its last settings, which will not repeat it:"
+        # Only raytrain's own population keeps a record of who took over from whom.
+        changed = winner.schedule or (inherits and not any(t.schedule for t in sweep.records))
+        last = "Its settings changed on the way, so training with the last will not repeat it:"
         parts = [
-            tag("p", again if winner.schedule or _by_tune(sweep, inherits) else "Train it again:"),
+            tag("p", last if changed else "Train it again:"),
             tag("pre", f"raytrain fit {shlex.quote(sweep.settings_path)}", class_="command"),
             folded(BEST, tag("pre", settings)),
         ]
@@ -101,10 +103,6 @@ def _winner(sweep: Sweep, winner: Trial | None, inherits: bool) -> list[Html]:
         parts += [tag("p", "Its line of settings:"), table(("from step", "trial", *names), stages)]
     own = f"raytrain report {shlex.quote(str(trial_folder(folder, winner.number)))}"
     return [*parts, tag("p", "Write its own report:"), tag("pre", own, class_="command")]
-
-
-def _by_tune(sweep: Sweep, inherits: bool) -> bool:
-    return inherits and not any(trial.schedule for trial in sweep.records)
 
 
 def _trials(entries: Sequence[Entry], metric: str) -> Html | None:
