@@ -47,7 +47,7 @@ def test_two_sweeps_in_one_folder_and_one_of_them_extended(tune, tmp_path):
             hparams, metrics, status = rows[name]
             expected = trial.settings | {"best_ema_decay": trial.ema_decay or 0}
             if sweep is grid:
-                expected["clip_norm"] = "1.0" if trial.settings["clip_norm"] == 1 else "none"
+                expected["clip_norm"] = "1" if trial.settings["clip_norm"] == 1 else "none"
             assert hparams == expected | {"status": trial.status}
             assert metrics["best/val/loss"] == (trial.steps, pytest.approx(trial.score))
             last = sweep.run(trial.number).metrics["train/loss"]

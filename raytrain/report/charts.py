@@ -121,7 +121,7 @@ class Plot:
         for place, label in self._x.ticks:
             axes.append(tag("text", label, x=_percent(place), y="100%", dy=16))
         x_name, y_name = (
-            ", ".join(filter(None, [name, scale.log and "log scale"]))
+            ", ".join(filter(None, [name, "log scale" * scale.log]))
             for name, scale in zip(self._names, (self._x, self._y), strict=True)
         )
         axes.append(tag("text", shortened(x_name, 44), x="50%", y="100%", dy=33))

@@ -42,7 +42,9 @@ def _content(child: Any) -> str:
 
 
 def exact(value: Any) -> str:
-    """A setting as it would be typed."""
+    """A setting as it would be typed. Equal numbers, such as 0 and 0.0, come out the same."""
+    if isinstance(value, float):
+        return str(value).removesuffix(".0")
     if value is None:
         return "none"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

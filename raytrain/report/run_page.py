@@ -158,7 +158,8 @@ class _Charts:
     def _close_up(self, name: str) -> Html | None:
         """On the scale of the whole run, the averages and the live weights end as one line."""
         by_decay = self._curves.get(name, {})
-        if len(by_decay) < 2 or len(steps := by_decay[None].steps) < 4:
+        steps = by_decay.get(None, NO_CURVE).steps
+        if len(by_decay) < 2 or len(steps) < 4:
             return None
         first = int(steps[(len(steps) - 1) // 2])
         late = {d: Curve(*(column[c.steps >= first] for column in c)) for d, c in by_decay.items()}

@@ -12,6 +12,7 @@ from raytrain.store.folder import Folder
 _MOST_PREVIEW_STEPS = 5
 _MOST_PREVIEW_BYTES = 4 * 2**20
 _MOST_MESSAGES = 200
+_OFF_IF_NONE = ("clip_norm", "ema_decay")  # for the others, none means unset
 _PROGRESS = re.compile(r"step \d+/\d+|trial \d+ \w+ at step \d+")
 
 
@@ -21,7 +22,8 @@ def previews(title: str, folder: Folder) -> Html | None:
     steps = sorted(stored, reverse=True)
     shares = (index / (_MOST_PREVIEW_STEPS - 1) for index in range(_MOST_PREVIEW_STEPS))
     chosen = dict.fromkeys(steps[round(share * (len(steps) - 1))] for share in shares if steps)
-    parts, size = [], 0
+    parts: list[Html] = []
+    size = 0
     for step in chosen:
         size += sum(map(len, stored[step].values()))
         if parts and size > _MOST_PREVIEW_BYTES:
@@ -52,14 +54,11 @@ def messages(log: Sequence[tuple[str, str]]) -> Html | None:
 
 
 def settings(record: Mapping[str, Any], *more: Html | None) -> Html | None:
-    given = {name: value for name, value in record["config"].items() if value is not None}
-    # Where none is a choice and not "unset", a reader would miss it.
-    given = {"clip_norm": None, "ema_decay": None} | given
+    given = {k: v for k, v in record["config"].items() if v is not None or k in _OFF_IF_NONE}
     task = {key: record["task"].get(key) for key in ("class", "reference")}
-    task = {key: value for key, value in task.items() if value}
-    task |= {"task": record["task"]["settings"] or None, "examples": record.get("lengths")}
+    task |= {"task": record["task"]["settings"], "examples": record.get("lengths")}
     cards = (
-        pairs("Run", {name: given[name] for name in record["config"] if name in given}),
+        pairs("Run", given),
         pairs("Task", {name: value for name, value in task.items() if value}),
         *more,
         pairs("Provenance", record.get("provenance")),
