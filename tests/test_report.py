@@ -147,7 +147,8 @@ def test_users_text_stays_text_and_nothing_can_be_fetched(fit):
     run = fit(Shown(note=f"{MARKUP} s3://me:hunter2@bucket/x"), steps=2, name=name)
     Log(run.folder, echo=False)(f"Warning: {MARKUP}")
     record = run.folder.read_json("run.json")
-    run.folder.write_json("run.json", record | {"provenance": {"git": {MARKUP: "abc"}, "n": [1]}})
+    provenance = {"git": {MARKUP: "abc"}, "later": [{"n": [1]}]}
+    run.folder.write_json("run.json", record | {"provenance": provenance})
     page = report(run)
 
     assert not list(page.root.iter("script"))
@@ -155,7 +156,7 @@ def test_users_text_stays_text_and_nothing_can_be_fetched(fit):
     assert page.card(f"val/{MARKUP}").find(".//path") is not None
     texts = [f.findtext("pre") for f in page.root.iter("figure") if f[0].text == f"text {MARKUP}"]
     assert [text.splitlines()[0] for text in texts] == [f"    {MARKUP}"] * 2
-    assert page.rows("Provenance") == [[f"git.{MARKUP}", "abc"], ["n", "[1]"]]
+    assert page.rows("Provenance") == [["later.0.n", "[1]"], [f"git.{MARKUP}", "abc"]]
     assert page.rows("Log")[-1][1] == f"Warning: {MARKUP}"
     assert "hunter2" not in page.source
 
@@ -230,6 +231,9 @@ def test_a_run_that_diverged_has_no_history_or_has_a_damaged_one(fit, tmp_path, 
     for part in ("metrics", "checkpoints"):
         shutil.rmtree(stored / "run" / part)
     assert "Steps saved\n0 of 6" in report(stored / "run").text
+    record = json.loads((stored / "run/run.json").read_text())
+    Folder(stored / "run").write_json("run.json", record | {"config": {"epochs": 2}})
+    assert "Steps saved\n0\n" in report(stored / "run").text
 
 
 def test_released_formats_are_reported_without_torch_or_ray(stored):

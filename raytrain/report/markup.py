@@ -122,6 +122,8 @@ def pairs(title: str, values: Any) -> Html | None:
 
 
 def _flattened(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
+        value = {str(index): item for index, item in enumerate(value)}
     if not (value and isinstance(value, Mapping)):
         yield path, exact(value)
         return

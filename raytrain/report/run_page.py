@@ -36,7 +36,9 @@ def run_page(run: Run) -> str:
     events = restarts(log, workers)
     charts = _Charts(run, curves, events)
     rows = [(f"{step:,}", text) for step, text in events]
-    status = run.status + ", and its sweep has deleted its weights" * ("pruned" in record)
+    status = run.status.replace("_", " ")
+    if "pruned" in record:
+        status += ", and its sweep has deleted its weights"
     return page(
         run.folder.name,
         f"Run of {run.task_identity['class']} · {status}",
@@ -77,7 +79,8 @@ def _facts(run: Run, curves: Mapping[str, ByDecay], workers: Curve) -> dict[str,
     if run.score is not None:
         facts |= {"At step": f"{run.best_step:,}", "Weights": weights_name(run.ema_decay)}
     saved = "Steps saved" if run.status == "unfinished" else "Steps"
-    facts[saved] = f"{run.step:,} of {run.config.steps:,}"
+    # The length is unset until a worker has seen the data.
+    facts[saved] = f"{run.step:,} of {run.config.steps:,}" if run.config.steps else "0"
     if len(workers.values):
         sizes = dict.fromkeys((workers.values.min(), workers.values.max()))
         facts["Workers"] = " to ".join(f"{size:.0f}" for size in sizes)

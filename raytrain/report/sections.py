@@ -57,11 +57,13 @@ def settings(record: Mapping[str, Any], *more: Html | None) -> Html | None:
     given = {k: v for k, v in record["config"].items() if v is not None or k in _OFF_IF_NONE}
     task = {key: record["task"].get(key) for key in ("class", "reference")}
     task |= {"task": record["task"]["settings"], "examples": record.get("lengths")}
+    provenance = (record.get("provenance") or {}).items()
     cards = (
         pairs("Run", given),
         pairs("Task", {name: value for name, value in task.items() if value}),
         *more,
-        pairs("Provenance", record.get("provenance")),
+        # Short entries first, so that the commit is not under a long list of packages.
+        pairs("Provenance", dict(sorted(provenance, key=lambda item: len(str(item[1]))))),
     )
     return section("Settings", grid(cards))
 
