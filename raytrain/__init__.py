@@ -14,12 +14,18 @@ from raytrain.task import ContrastiveTask, Task
 
 if TYPE_CHECKING:
     from raytrain.api import fit, tune
+    from raytrain.checking import check
     from raytrain.config import Config
+    from raytrain.exporting import export
     from raytrain.inference import evaluate, predict, restore
+    from raytrain.report import write_report
     from raytrain.results import Run, Sweep, load
+    from raytrain.sampling import sample
     from raytrain.tables.parquet import ParquetDataset
+    from raytrain.watching import Callback
 
 __all__ = [
+    "Callback",
     "Config",
     "ContrastiveTask",
     "DivergedError",
@@ -31,12 +37,16 @@ __all__ = [
     "Sweep",
     "Task",
     "WorkerError",
+    "check",
     "evaluate",
+    "export",
     "fit",
     "load",
     "predict",
     "restore",
+    "sample",
     "tune",
+    "write_report",
 ]
 
 # Loaded on first use: every Ray actor and every `raytrain --help` imports this package.
@@ -46,6 +56,11 @@ _LAZY = {
     "evaluate": "inference",
     "predict": "inference",
     "restore": "inference",
+    "check": "checking",
+    "sample": "sampling",
+    "export": "exporting",
+    "write_report": "report",
+    "Callback": "watching",
     "Config": "config",
     "ParquetDataset": "tables.parquet",
     "Run": "results",

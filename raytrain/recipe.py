@@ -1,5 +1,6 @@
 """Finding a task, checking its settings, and carrying it to other processes."""
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
@@ -22,7 +23,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from raytrain.credentials import public_values
 from raytrain.errors import InputError, did_you_mean
 from raytrain.settings_input import Word
-from raytrain.task import Task, check_attributes, check_methods
+from raytrain.task import ContrastiveTask, Task, check_attributes, check_methods
 
 BUILT_IN = {
     "digits": "raytrain.tasks.digits:Digits",
@@ -114,7 +115,7 @@ def defaults_of(task: Task) -> dict[str, Any]:
 
 def identity_of(task: Task) -> dict[str, Any]:
     cls = type(task)
-    settings = {name: p.default for name, p in _parameters(cls).items()} | arguments_of(task)
+    settings = {name: p.default for name, p in parameters_of(cls).items()} | arguments_of(task)
     try:
         source = Path(inspect.getfile(cls)).read_bytes()
     except (OSError, TypeError):  # a notebook cell has no file, but its methods have code
@@ -148,7 +149,7 @@ def stored_task(identity: Mapping[str, Any], task: Any, settings: Mapping[str, A
         raise InputError(
             f"Cannot find the run's task, {identity['class']}. Give the task after the run. {error}"
         ) from None
-    known = _parameters(cls)
+    known = parameters_of(cls)
     defaults = _as_json({name: p.default for name, p in known.items()})
     given = {k: v for k, v in identity["settings"].items() if k in known and v != defaults[k]}
     given |= {k: path for k, path in identity.get("paths", {}).items() if os.path.exists(path)}
@@ -160,7 +161,7 @@ def stored_task(identity: Mapping[str, Any], task: Any, settings: Mapping[str, A
 
 def _relative_paths(task: Task) -> dict[str, str]:
     """Where the arguments that name files lead, so that a run can be scored from anywhere."""
-    parameters = _parameters(type(task))
+    parameters = parameters_of(type(task))
 
     def is_path(name: str, value: Any) -> bool:
         declared = name in parameters and "Path" in str(parameters[name].annotation)
@@ -193,13 +194,20 @@ def _describe(value: Any) -> str:
     return re.sub(r" at 0x[0-9a-f]+(, file .*?line \d+)?", "", repr(value))
 
 
+def find_task(task: Any) -> type[Task]:
+    """The class of an instance, a class or a name."""
+    task = _find(task) if isinstance(task, str) else task
+    cls = task if isinstance(task, type) else type(task)
+    if not issubclass(cls, Task):
+        raise InputError(f"{cls.__name__} is not a task. Subclass raytrain.Task.")
+    return cls
+
+
 def make_task(task: Any, settings: Mapping[str, Any]) -> Task:
     """A task from an instance, a class or a name, with these constructor arguments changed."""
     if isinstance(task, str):
         task = _find(task)
-    cls = task if isinstance(task, type) else type(task)
-    if not issubclass(cls, Task):
-        raise InputError(f"{cls.__name__} is not a task. Subclass raytrain.Task.")
+    cls = find_task(task)
     check_methods(task)
     if getattr(getattr(cls, "__dataclass_params__", None), "frozen", False):
         raise InputError(f"{cls.__name__} cannot be a frozen dataclass: raytrain sets self.step.")
@@ -225,7 +233,7 @@ def _set_after_construction(task: Task) -> dict[str, Any]:
 
 def _construct(cls: type[Task], arguments: dict[str, Any], settings: Mapping[str, Any]) -> Task:
     arguments |= {name: check_setting(cls, name, value) for name, value in settings.items()}
-    for name, parameter in _parameters(cls).items():
+    for name, parameter in parameters_of(cls).items():
         if parameter.default is parameter.empty and name not in arguments:
             raise InputError(f"{cls.__name__} needs the setting task.{name}=...")
     return cls(**arguments)
@@ -233,7 +241,7 @@ def _construct(cls: type[Task], arguments: dict[str, Any], settings: Mapping[str
 
 def check_setting(cls: type[Task], name: str, value: Any) -> Any:
     """The value of a constructor argument, checked against its type hint or its default's type."""
-    parameters = _parameters(cls)
+    parameters = parameters_of(cls)
     if name not in parameters:
         known = [f"task.{known}" for known in parameters]
         raise InputError(
@@ -245,22 +253,48 @@ def check_setting(cls: type[Task], name: str, value: Any) -> Any:
             f"task.{name} was {value[UNSAVED]}, which the file could not hold. Give it."
         )
     parameter = parameters[name]
-    literal = value.literal() if isinstance(value, Word) else value
+    if not cls.__module__.startswith("raytrain."):  # built-in tasks look in each worker's own home
+        value = _from_home(value)
+    readings = value.readings() if isinstance(value, Word) else [value]
     if parameter.annotation is parameter.empty or isinstance(parameter.annotation, str):
-        return str(value) if isinstance(value, Word) and type(parameter.default) is str else literal
+        return _like(parameter.default, value) if isinstance(value, Word) else value
     try:
         adapter = TypeAdapter(parameter.annotation, config=ConfigDict(arbitrary_types_allowed=True))
     except PydanticUserError:  # a dataclass or model brings its own configuration
         adapter = TypeAdapter(parameter.annotation)
-    for candidate in (literal, str(value)) if isinstance(value, Word) else (value,):
+    reasons = []
+    for candidate in readings:
         try:
             return adapter.validate_python(candidate)
         except ValidationError as error:
-            reason = error.errors()[0]["msg"]
+            reasons.append(error.errors()[0]["msg"])
+    reason = reasons[0]
     raise InputError(f"Bad setting task.{name}={value!r}: {reason[0].lower()}{reason[1:]}.")
 
 
-def _parameters(cls: type[Task]) -> dict[str, inspect.Parameter]:
+def _from_home(value: Any) -> Any:
+    """A shell leaves the tilde of task.data=~/x alone. What is not here may be on the workers."""
+    if isinstance(value, str) and value.startswith("~/"):
+        path = os.path.expanduser(value)
+        return type(value)(path) if os.path.exists(path) else value
+    return value
+
+
+def _like(default: Any, word: Word) -> Any:
+    """What a word means to a parameter that has no type hint."""
+    if type(default) is str:
+        return str(word)
+    literal = word.literal()
+    if isinstance(literal, str) and isinstance(default, Path):
+        return Path(literal)
+    if isinstance(literal, str) and type(default) in (int, float):
+        with contextlib.suppress(ValueError):  # TOML has no .5
+            return float(literal) if "." in literal else int(literal)
+    whole = type(default) is int and isinstance(literal, float) and literal.is_integer()
+    return int(literal) if whole and "." not in word else literal
+
+
+def parameters_of(cls: type[Task]) -> dict[str, inspect.Parameter]:
     """The constructor's named parameters, with those of its bases if it passes **kwargs on."""
     found: dict[str, inspect.Parameter] = {}
     for base in cls.__mro__[:-1]:
@@ -283,11 +317,13 @@ def _parameters(cls: type[Task]) -> dict[str, inspect.Parameter]:
 def arguments_of(task: Task) -> dict[str, Any]:
     """The arguments that the task was constructed with, by name."""
     args, kwargs = task._arguments
-    return dict(zip(_parameters(type(task)), args, strict=False)) | kwargs
+    return dict(zip(parameters_of(type(task)), args, strict=False)) | kwargs
 
 
 def _find(reference: str) -> Any:
     where, colon, name = BUILT_IN.get(reference, reference).rpartition(":")
+    if not colon and os.path.isfile(f"{reference}.py"):
+        raise InputError(f"Unknown task {reference!r}. Did you mean {f'{reference}.py'!r}?")
     if not colon and reference.endswith(".py"):
         where, name = reference, ""
     elif not where:
@@ -299,8 +335,12 @@ def _find(reference: str) -> Any:
     tasks = {
         key: value
         for key, value in vars(module).items()
-        if isinstance(value, type) and issubclass(value, Task) and value is not Task
+        if isinstance(value, type) and issubclass(value, Task)
+        if value not in (Task, ContrastiveTask)
     }
+    own = [value for value in tasks.values() if value.__module__ == module.__name__]
+    if not name and len(own) == 1:  # and not the base class that it imports
+        return own[0]
     if not name and len(tasks) == 1:
         return next(iter(tasks.values()))
     if not hasattr(module, name):
@@ -312,6 +352,8 @@ def _find(reference: str) -> Any:
 
 
 def _import_module(name: str) -> types.ModuleType:
+    if name.startswith((".", "~")) or "/" in name:
+        raise InputError(f"{name} is not a module's name. For a file, write {name}.py:Class.")
     _search_also(os.getcwd())
     try:
         return importlib.import_module(name)
@@ -326,7 +368,8 @@ def _import_module(name: str) -> types.ModuleType:
 def _import_file(file: str) -> types.ModuleType:
     path = Path(file).expanduser().resolve()
     if not path.is_file():
-        raise InputError(f"Cannot find the task's file {file} (looked for {path}).")
+        hint = did_you_mean(path.name, (other.name for other in path.parent.glob("*.py")))
+        raise InputError(f"Cannot find the task's file {file} (looked for {path}).{hint}")
     _search_also(str(path.parent))
     # Under its own name, a file such as test.py would clash with an installed module.
     name = _FILE_PREFIX + re.sub(r"\W", "_", path.stem)

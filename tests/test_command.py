@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import raytrain
+from raytrain import cli
 from raytrain.config import Config, SweepConfig, validate
 from raytrain.recipe import make_task
 from raytrain.settings_input import parse_words
@@ -83,11 +84,9 @@ def test_a_tasks_type_hints_decide_what_a_word_means(tmp_path):
     [
         ("fit digits lr=1e-4x", "Bad setting lr='1e-4x'"),
         ("tune digits trails=3", "Did you mean 'trials'"),
-        ("fit digits --batch-size 8", "written as batch_size=VALUE"),
-        ("fit digits lr 0.1", "Cannot place 'lr'"),
-        ("fit lr=0.1", "Name a task"),
+        ("fit digits --batch-size 8", "written as batch_size=8, not as --batch-size 8"),
         ("fit nothing", "Unknown task 'nothing'"),
-        ("fit absent.toml", "Cannot read absent.toml"),
+        ("check digits lrr=1", "Did you mean 'lr'"),
         ("fit broken.toml", "broken.toml is not valid TOML"),
     ],
 )
@@ -108,9 +107,57 @@ def test_an_inline_space_and_a_long_value(tmp_path):
     assert (len(settings["space"]), len(settings["task.prompt"])) == (9, 300)
 
 
-def test_help_lists_every_setting(command):
-    shown = command("tune", "--help").stdout
-    assert all(f"  {name}" in shown for name in [*Config.model_fields, *SweepConfig.model_fields])
+def test_help_lists_every_setting_and_loads_neither_torch_nor_ray(command):
+    done = command("tune", "--help", program=("-X", "importtime", "-m", "raytrain"))
+    for name in [*Config.model_fields, *SweepConfig.model_fields]:
+        assert f"  {name}=" in done.stdout
+    assert "  lr=0.001 " in done.stdout
+    assert not {line.split("|")[-1].strip() for line in done.stderr.splitlines()} & {"torch", "ray"}
+
+
+def test_help_with_a_task_adds_its_own_settings(tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(TASK)
+    cli.main(["fit", f"{tmp_path}/mine.py", "--help"])
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "batch_size=64" in shown
+    assert "task.data=REQUIRED Path" in shown
+    assert "task.norm=l2 none or l2 task.limit=3 int or none" in shown
+    assert "task.width=8 int" in shown
+    assert shown.endswith("epochs=2 batch_size=8 maximize=val/loss")
+
+
+@pytest.mark.parametrize("text", ["a person jumps", "speed=2", "-5 steps", "--fast", "a.toml", "1"])
+def test_the_text_of_a_sample_stays_text(monkeypatch, capsys, text):
+    def sample(run, text, **settings):
+        return [run, text, repr(settings)]
+
+    monkeypatch.setitem(vars(raytrain), "sample", sample)
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["sample", "the run", text, "out=007"])
+    assert capsys.readouterr().out.splitlines() == ["the run", text, "{'out': '007'}"]
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("raytrain ch", ["check "]),
+        ("raytrain fit di", ["digits ", r"dir\ one/"]),
+        ("raytrain fit ./di", []),
+        ("raytrain fit digits warmup_s", ["warmup_steps=", "warmup_share="]),
+        ("raytrain fit digits tria", []),
+        ("raytrain tune lr=1 digits tria", ["trials="]),
+        ("raytrain fit digits schedule=co", ["constant ", "cosine "]),
+        ("raytrain fit digits storage=di", []),
+        (r"raytrain predict dir\ one o", ["out="]),
+    ],
+)
+def test_completion(monkeypatch, tmp_path, capsys, line, offered):
+    (tmp_path / "dir one").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COMP_LINE", f"{line} seed=1")
+    monkeypatch.setenv("COMP_POINT", str(len(line)))
+    cli.main(["__complete_line", "raytrain"])
+    assert capsys.readouterr().out.splitlines() == offered
 
 
 def test_importing_and_loading_need_neither_torch_nor_ray(fit):

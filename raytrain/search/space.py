@@ -74,8 +74,16 @@ def load_space(source: Any, task: Task, config: Config, given: set[str]) -> Spac
     axes: dict[str, Axis] = {}
     fixed = {}
     try:
-        for name, entry in entries.items():
-            axis = _axis(name, entry, _current(name, task, config))
+        read = {name: _axis(name, e, _current(name, task, config)) for name, e in entries.items()}
+        searched = {name: axis for name, axis in read.items() if axis and name != "ema_decay"}
+        # Before each value is checked, which takes far longer.
+        if (points := Space(searched, {}, {}).grid_points) > MOST_GRID_POINTS:
+            raise InputError(
+                f"The grid has {points:,} points, and the limit is {MOST_GRID_POINTS:,}. "
+                "Use choice in place of grid to sample from it."
+            )
+        for name, axis in read.items():
+            entry = entries[name]
             if axis is None:
                 if name in given and entry != _current(name, task, config):
                     raise InputError(f"{name} is fixed at {entry!r}, and given another value too.")
@@ -93,11 +101,6 @@ def load_space(source: Any, task: Task, config: Config, given: set[str]) -> Spac
         with_settings(config, fixed | space.settings([0.5] * len(axes)))
     except InputError as error:
         raise InputError(f"In {where}: {error}") from None
-    if space.grid_points > MOST_GRID_POINTS:
-        raise InputError(
-            f"The grid has {space.grid_points:,} points, and the limit is {MOST_GRID_POINTS:,}. "
-            "Use choice in place of grid to sample from it."
-        )
     if any(name.startswith("task.") for name in axes) and not (config.minimize or config.maximize):
         raise InputError(
             "The search varies the task's own settings, which can change what its loss means. "
@@ -200,8 +203,12 @@ def _axis(name: str, entry: Any, current: Any) -> Axis | None:
         return None
     options = {"grid" if key == "grid_search" else key: value for key, value in entry.items()}
     zero = options.pop("or_zero", False)
+    if zero not in (True, False):
+        raise InputError(f"{name}: or_zero is true or false, without quotes, not {zero!r}.")
     if len(options) != 1 or not options.keys() <= set(_KINDS):
-        hint = "".join(did_you_mean(key, _KINDS) for key in options.keys() - set(_KINDS))
+        hint = "".join(
+            did_you_mean(key, [*_KINDS, "or_zero"]) for key in options.keys() - set(_KINDS)
+        )
         raise InputError(
             f"{name} needs exactly one of {', '.join(_KINDS)}; it has {list(entry)}.{hint}"
         )
@@ -226,10 +233,18 @@ def _axis(name: str, entry: Any, current: Any) -> Axis | None:
 
 
 def _choice(kind: type[Choice], name: str, values: Any) -> Choice:
+    if len(values) > MOST_GRID_POINTS:
+        raise InputError(
+            f"{name} has {len(values):,} values, and the limit is {MOST_GRID_POINTS:,}. "
+            "Use a range in place of the list."
+        )
     plain = [value.item() if hasattr(value, "dtype") else value for value in values]
     if name == "clip_norm":  # TOML has no null
         plain = [None if value == "none" else value for value in plain]
-    return kind(tuple(value for i, value in enumerate(plain) if value not in plain[:i]))
+    distinct: dict[Any, Any] = {}
+    for value in plain:
+        distinct.setdefault(value if isinstance(value, int | float) else repr(value), value)
+    return kind(tuple(distinct.values()))
 
 
 def _number(name: str, value: Any) -> float:

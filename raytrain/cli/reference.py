@@ -1,0 +1,170 @@
+"""The settings of each command, for `--help`, for completion and for docs/settings.md."""
+
+import contextlib
+import json
+import os
+import textwrap
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel
+
+from raytrain.config import OPERATIONAL, Config, SweepConfig, split_settings
+from raytrain.errors import InputError
+
+STORAGE: str = Config.model_fields["storage"].default
+SCHEMAS: dict[str, list[type[BaseModel]]] = {
+    "fit": [Config],
+    "check": [Config],
+    "tune": [SweepConfig, Config],
+}
+
+
+class Setting(NamedTuple):
+    name: str
+    default: str
+    """As it is typed, or a placeholder in capitals."""
+    description: str
+    choices: tuple[str, ...] = ()
+
+
+_TASK = Setting("task.KEY", "VALUE", "Other settings for the task, such as task.data.")
+_SCORING = [
+    Setting("split", "test", "The split to run over.", ("train", "val", "test")),
+    _TASK,
+    Setting("workers", "N", "And the other settings of fit that say where and how it runs."),
+]
+_OTHERS = {
+    "eval": _SCORING,
+    "predict": [*_SCORING, Setting("out", "FILE", "A new .parquet or .jsonl file.")],
+    "report": [Setting("out", "FILE", "Where the page goes. Unset: the run's folder.")],
+    "sample": [
+        Setting("out", "PATH", "Where to write."),
+        Setting("seconds", "N", "The length of what is generated."),
+        Setting("seed", "N", "Seeds the noise."),
+        Setting("guidance", "N", "How closely it follows the text."),
+        _TASK,
+    ],
+    "export": [Setting("out", "PATH", "Where to write."), _TASK],
+}
+
+
+def settings_of(command: str) -> list[Setting]:
+    of_schemas = [setting for schema in SCHEMAS.get(command, []) for setting in _fields(schema)]
+    return of_schemas or _OTHERS.get(command, [])
+
+
+def settings_help(command: str) -> str:
+    if command not in SCHEMAS:
+        return _columns("Settings:", settings_of(command))
+    listed = _columns("Settings, with their defaults (none is unset):", settings_of(command))
+    return f"{listed}\n\n`raytrain {command} TASK --help` adds the task's own."
+
+
+def task_help(reference: str, settings: Mapping[str, Any]) -> str:
+    """A task's constructor arguments, and the settings that it has other defaults for."""
+    from raytrain.recipe import find_task, make_task, parameters_of
+
+    cls = find_task(reference)
+    own = [
+        Setting(
+            f"task.{name}",
+            "REQUIRED" if p.default is p.empty else _typed(p.default),
+            "" if p.annotation is p.empty else _kind(p.annotation),
+        )
+        for name, p in parameters_of(cls).items()
+    ]
+    text = _columns(f"Settings of {cls.__name__}:{'' if own else ' none'}", own)
+    usual = cls.defaults
+    with contextlib.suppress(InputError):  # they may follow from its arguments
+        usual = make_task(cls, split_settings(settings)[1]).defaults
+    if not (isinstance(usual, Mapping) and usual):
+        return text
+    listed = (Setting(name, _typed(value), "") for name, value in usual.items())
+    return f"{text}\n\n{_columns('Its own defaults, in place of those above:', listed)}"
+
+
+def page() -> str:
+    def row(setting: Setting, *more: str) -> str:
+        default = "" if setting.default == "none" else f"`{setting.default}`"
+        cells = (f"`{setting.name}`", default, setting.description.replace("|", r"\|"), *more)
+        return f"| {' | '.join(cells)} |"
+
+    lines = [
+        "# Settings",
+        "",
+        "<!-- Generated from raytrain/config.py by: raytrain settings > docs/settings.md -->",
+        "",
+        "Each is a keyword argument, a `key=value` word or a key in a TOML file; see",
+        "[how to write them](runs.md#settings). A task can have defaults of its own, which",
+        "`raytrain fit TASK --help` lists with its `task.*` settings. `none` unsets a setting.",
+        "",
+        "## `fit`, `tune` and `check`",
+        "",
+        'Those marked "free" may change when a run is [continued](runs.md#continuing).',
+        "",
+        "| Setting | Default | Meaning | |",
+        "|---|---|---|---|",
+        *(row(s, "free" if s.name in OPERATIONAL else "") for s in _fields(Config)),
+        "",
+        "## `tune` only",
+        "",
+        "| Setting | Default | Meaning |",
+        "|---|---|---|",
+        *map(row, _fields(SweepConfig)),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _fields(schema: type[BaseModel]) -> list[Setting]:
+    return [
+        Setting(
+            name,
+            _typed(field.get_default(call_default_factory=True)),
+            field.description or "",
+            _choices(field.annotation),
+        )
+        for name, field in schema.model_fields.items()
+    ]
+
+
+def _typed(value: Any) -> str:
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value) or '""'
+    if value is None:
+        return "none"
+    return json.dumps(value, default=repr, ensure_ascii=False, separators=(",", ":"))
+
+
+def _choices(annotation: Any) -> tuple[str, ...]:
+    """The values of a type that have names."""
+    if annotation is bool:
+        return "true", "false"
+    inner = typing.get_args(annotation)
+    if typing.get_origin(annotation) is Literal:
+        return tuple(map(_typed, inner))
+    return tuple(choice for one in inner for choice in _choices(one))
+
+
+def _kind(annotation: Any) -> str:
+    origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return _kind(inner[0])
+    if origin is Literal:
+        return " or ".join(map(_typed, inner))
+    if origin in (typing.Union, type(int | str)):
+        return " or ".join(map(_kind, inner))
+    name = getattr(annotation, "__name__", "..." if annotation is ... else str(annotation))
+    if origin and inner:
+        return f"{name}[{', '.join(map(_kind, inner))}]"
+    return "none" if annotation is type(None) else name
+
+
+def _columns(title: str, settings: Iterable[Setting]) -> str:
+    lines, indent = [title], " " * 28
+    for name, default, description, _ in settings:
+        first = f"  {name}={default}  ".ljust(len(indent))
+        wrapped = textwrap.wrap(description, 80, initial_indent=first, subsequent_indent=indent)
+        lines += wrapped or [first.rstrip()]
+    return "\n".join(lines)
