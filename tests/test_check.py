@@ -143,7 +143,7 @@ class Huge(Regression):
         return {"huge": range(10**6), "tiny": range(3)} if split == "val" else range(40)
 
     def collate(self, examples):
-        return points(len(examples), 0)
+        return [column[torch.tensor(examples) % 40] for column in points(40, 0)]
 
     def predict(self, model, batch):
         return model(batch[0])

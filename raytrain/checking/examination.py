@@ -25,6 +25,7 @@ from raytrain.store.manifests import prune
 from raytrain.task import Task
 
 _LARGE_TO_SEND = 50 * 10**6
+_WORTH_COLLECTING = 10**6
 # Of a step's loss, and of its change to the weights. A GPU's kernels do not repeat exactly.
 _TOLERANCES = {"cpu": (1e-5, 1e-2), "cuda": (1e-2, 0.1)}
 
@@ -40,7 +41,6 @@ def examine(task: Task, config: Config) -> Findings:
     ):
 
         def attempt(earlier: Rehearsal | None = None) -> Rehearsal:
-            gc.collect()  # one model at a time
             fresh = copy_of(task) if sendable else task
             return rehearse(fresh, identity, config, group, Folder(scratch), earlier)
 
@@ -50,6 +50,8 @@ def examine(task: Task, config: Config) -> Findings:
                 first = attempt()
             except Regroup:  # memory ran out, and the folder now holds a smaller micro-batch size
                 prune(Folder(scratch), keep=[])
+            if first is None or first.parameters > _WORTH_COLLECTING:
+                gc.collect()  # one model at a time
         _state_facts(first, group, findings)
         _judge_gradients(first, findings)
         findings.warnings += first.warnings

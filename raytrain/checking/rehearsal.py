@@ -91,7 +91,7 @@ def rehearse(
     seen.outsiders = list(_outsiders(task, model))
     remarks = {note for note in bench.notes if not note.startswith("Warning: ")}
     said = [w.removeprefix("Warning: ") for w in training.warnings if w not in remarks]
-    seen.warnings = list(dict.fromkeys(said + bench.excuses))
+    seen.warnings = [*said, *bench.excuses.values()]
     return seen
 
 
@@ -140,7 +140,7 @@ class _ShortBench(Workbench):
     def __init__(self, task: Task, identity: dict[str, Any], config: Config, group: Group) -> None:
         self.examples: dict[str, int] = {}
         self.validated = 0
-        self.excuses: list[str] = []
+        self.excuses: dict[str, str] = {}
         self._most, self._cut = _VALIDATION_BATCHES * config.batch_size, False
         super().__init__(task, identity, config, group)
         for method in ("metrics", "evaluate") if self._cut else ():
@@ -172,7 +172,7 @@ class _ShortBench(Workbench):
             except RaytrainError:
                 raise
             except (ValueError, IndexError, AssertionError, RuntimeError) as error:
-                self.excuses.append(
+                self.excuses[method] = (
                     f"{method}() failed on the first {self._most} validation examples, with "
                     f"{error!r:.200}. Unless it needs the whole set, a run will fail too."
                 )

@@ -103,7 +103,7 @@ def sample(
 
 @app.command(help_epilogue=reference.settings_help("export"), sort_key=8)
 def export(run: Stored, /, *words: Words) -> None:
-    """Write the best model for use without raytrain, as in: raytrain export RUN out=model"""
+    """Write the best model for use without raytrain, as in: raytrain export RUN"""
     settings = _settings(words)
     print(raytrain.export(run, **settings))
 

@@ -40,13 +40,29 @@ _OTHERS = {
     "predict": [*_SCORING, Setting("out", "FILE", "A new .parquet or .jsonl file.")],
     "report": [Setting("out", "FILE", "Where the page goes. Unset: the run's folder.")],
     "sample": [
-        Setting("out", "PATH", "Where to write."),
-        Setting("seconds", "N", "The length of what is generated."),
-        Setting("seed", "N", "Seeds the noise."),
-        Setting("guidance", "N", "How closely it follows the text."),
+        Setting("out", "PATH", "A new name for the files, or a folder. Unset: the run's samples/."),
+        Setting("seconds", "N", "The length. Unset: a typical one."),
+        Setting("seed", "0", "Another gives another sample."),
+        Setting("guidance", "N", "How strongly to follow the text. Unset: the task's."),
         _TASK,
     ],
-    "export": [Setting("out", "PATH", "Where to write."), _TASK],
+    "export": [
+        Setting(
+            "format",
+            "safetensors",
+            "The whole model. Or adapters, huggingface or mardm.",
+            ("safetensors", "adapters", "huggingface", "mardm"),
+        ),
+        Setting(
+            "weights",
+            "best",
+            "Or last, average (the default for mardm), or a decay such as 0.99.",
+            ("best", "last", "average"),
+        ),
+        Setting("out", "PATH", "A new file or folder, or a URI. Unset: the run's exports/."),
+        Setting("name", "mardm", "The model's key in the dict of format=mardm."),
+        _TASK,
+    ],
 }
 
 
