@@ -102,7 +102,9 @@ def _advice(text: str, error: Exception) -> str:
     key, _, value = (part.strip() for part in line.partition("="))
     if "\0" in text:
         return " Save it as UTF-8."
-    if len(line) > 200 or not line.isprintable():
+    if invisible := next((c for c in line if c != "\t" and not c.isprintable()), None):
+        return f" The line has the invisible character {invisible!a}. Type it again."
+    if len(line) > 200:
         return ""
     if re.match(r"(\[\s*task\s*]|task\.)", line) and re.search(r"(?m)^\s*task\s*=", text):
         return ' With settings of the task, name it as task.class = "...", in place of task.'

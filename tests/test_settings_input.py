@@ -77,6 +77,7 @@ def test_a_slip_in_the_words_gets_its_fix(refusal, tmp_path, words, message):
         (b"seed = 1\r\nworkers = 2:8\r\n", 'write workers = "2:8"'),
         (b"lr = 0,001", "as 0.5"),
         (b"profile = True", "profile = true"),
+        ("lr =\xa01".encode(), r"invisible character '\xa0'"),
         (b"lr: 0.1", "key = value"),
         (b"lr = 1\nlr = 2\n", "lr is given twice"),
         (b'task = "digits"\n[task]\nwidth = 3', "task.class"),

@@ -1,6 +1,5 @@
 """The settings of each command, for `--help`, for completion and for docs/settings.md."""
 
-import contextlib
 import json
 import os
 import textwrap
@@ -92,9 +91,11 @@ def task_help(reference: str, settings: Mapping[str, Any]) -> str:
         for name, p in parameters_of(cls).items()
     ]
     text = _columns(f"Settings of {cls.__name__}:{'' if own else ' none'}", own)
-    usual = cls.defaults
-    with contextlib.suppress(InputError):  # they may follow from its arguments
+    try:
         usual = make_task(cls, split_settings(settings)[1]).defaults
+    except InputError as error:
+        usual = cls.defaults
+        text += f"\n\nIts settings may change the defaults above. {error}"
     if not (isinstance(usual, Mapping) and usual):
         return text
     listed = (Setting(name, _typed(value), "") for name, value in usual.items())
