@@ -5,7 +5,7 @@ import secrets
 import shlex
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from raytrain.config import Config, SweepConfig, overlay, split_settings, validate
@@ -19,46 +19,45 @@ from raytrain.recipe import (
     make_task,
 )
 from raytrain.task import Task
+from raytrain.watching import Callback
+from raytrain.watching.rules import checked_callbacks, packed_rules
 
 if TYPE_CHECKING:
     from raytrain.results import Run, Sweep
     from raytrain.store.folder import Folder
 
 
-def fit(task: Task | type[Task] | str, **settings: Any) -> "Run":
+def fit(
+    task: Task | type[Task] | str, *, callbacks: Sequence[Callback] = (), **settings: Any
+) -> "Run":
     """Train `task` and return the finished run. A `name` that was used before continues.
 
     `task` is an instance, a class, a built-in name, "module:Class" or "file.py:Class". The
     settings are the fields of `Config`; `**{"task.width": 128}` reaches the task's constructor.
     """
+    callbacks = checked_callbacks(callbacks)
     task, _, config = _read(task, settings)
 
-    from raytrain.engine.continuation import check_continuation
-    from raytrain.initial import initial_weights
+    from raytrain.output.live import showing
     from raytrain.output.log import show
+    from raytrain.output.progress import RunPicture
     from raytrain.results import Run
     from raytrain.store.holder import held
-    from raytrain.store.manifests import committed_steps
-    from raytrain.store.record import RUN, claim, stored, write_record
+    from raytrain.watching.feed import feeding, listeners_for, of_run
 
+    rules, listeners = packed_rules(callbacks), listeners_for(config, callbacks, None)
     config, folder = _locate(task, config)
     with _saying_how_to_continue(config), held(folder, show):
-        record, done = claim(folder, RUN), committed_steps(folder)
-        if record and done:
-            check_continuation(folder, record, done[0], identity_of(task), config)
-        else:  # an attempt that saved nothing has no claim on the name
-            if config.init_from:
-                initial_weights(config.init_from)  # a wrong place is refused before Ray starts
-            write_record(folder, RUN, task=identity_of(task), config=stored(config), lengths={})
+        done, picture = _claim(task, config, folder), RunPicture(folder.name)
+        with feeding(listeners, of_run(folder, done)), showing(picture, config.progress):
+            if config.workers == 0:
+                from raytrain.engine.local import train_here
 
-        if config.workers == 0:
-            from raytrain.engine.local import train_here
+                train_here(task, config, folder, rules, picture)
+            else:
+                from raytrain.runtime.single_run import train_on_ray
 
-            train_here(task, config, folder)
-        else:
-            from raytrain.runtime.single_run import train_on_ray
-
-            train_on_ray(task, config, folder)
+                train_on_ray(task, config, folder, rules, picture)
 
     run = Run(folder)
     if run.status == "diverged":
@@ -69,11 +68,14 @@ def fit(task: Task | type[Task] | str, **settings: Any) -> "Run":
     return run
 
 
-def tune(task: Task | type[Task] | str, **settings: Any) -> "Sweep":
+def tune(
+    task: Task | type[Task] | str, *, callbacks: Sequence[Callback] = (), **settings: Any
+) -> "Sweep":
     """Search for the best settings of `task`. A `name` that was used before continues.
 
     It takes the settings of `fit`, which every trial starts from, and those of `SweepConfig`.
     """
+    callbacks = checked_callbacks(callbacks)
     own = {key: settings.pop(key) for key in SweepConfig.model_fields if key in settings}
     validate(SweepConfig, own)
     task, given, config = _read(task, settings)
@@ -83,7 +85,32 @@ def tune(task: Task | type[Task] | str, **settings: Any) -> "Sweep":
 
     config, folder = _locate(task, config)
     with _saying_how_to_continue(config):
-        return run_sweep(task, config, validate(SweepConfig, usual | own), given, folder)
+        return run_sweep(task, config, validate(SweepConfig, usual | own), given, folder, callbacks)
+
+
+def _claim(task: Task, config: Config, folder: "Folder") -> int:
+    """Record the run, or check that it continues the recorded one. Returns the steps done."""
+    from raytrain.engine.continuation import check_continuation
+    from raytrain.initial import initial_weights
+    from raytrain.store.manifests import committed_steps
+    from raytrain.store.provenance import provenance_of
+    from raytrain.store.record import RUN, TRACKERS, claim, stored, update_record, write_record
+
+    record, done = claim(folder, RUN), committed_steps(folder)
+    if record and done:
+        check_continuation(folder, record, done[0], identity_of(task), config)
+        update_record(
+            folder, RUN, provenance=provenance_of(task, record.get("provenance"), done[0])
+        )
+        return done[0]
+    if config.init_from:
+        initial_weights(config.init_from)  # a wrong place is refused before Ray starts
+    if record:  # an attempt that saved nothing has no claim on the name, nor on its tracker runs
+        folder.delete("metrics")
+        folder.delete(TRACKERS)
+    facts = {"config": stored(config), "lengths": {}, "provenance": provenance_of(task)}
+    write_record(folder, RUN, task=identity_of(task), **facts)
+    return 0
 
 
 @contextlib.contextmanager

@@ -60,6 +60,9 @@ OPERATIONAL = frozenset(
         "max_failures",
         "hang_seconds",
         "check_split",
+        "progress",
+        "trackers",
+        "project",
         "name",
         "storage",
     }
@@ -143,6 +146,10 @@ class Config(BaseModel):
     )
     minimize: str | None = _setting(None, "The deciding metric. Unset: the task's, else val/loss.")
     maximize: str | None = _setting(None, "The deciding metric, when higher is better.")
+    patience: Count | None = _setting(
+        None, "Stop early after this many evaluations in a row that do not improve the score."
+    )
+    min_improvement: NonNegative = _setting(0.0, "What a score must gain to count, for patience.")
     check_split: bool = _setting(True, "Refuse a loss that depends on how its batch is split.")
     max_failures: Whole = _setting(
         10, "How often lost workers are replaced, with no new checkpoint between, before giving up."
@@ -150,17 +157,24 @@ class Config(BaseModel):
     hang_seconds: Positive | None = _setting(
         None, "When a step or an evaluation counts as hung. Unset: 300 and 1800, or more if slow."
     )
+    progress: bool = _setting(True, "A live display in a terminal or a notebook. false: lines.")
+    trackers: list[Literal["mlflow", "wandb"]] | None = _setting(
+        None, "Where else the metrics go: mlflow, wandb, or both."
+    )
+    project: Annotated[str, Field(min_length=1)] = _setting(
+        "raytrain", "The trackers' MLflow experiment or W&B project."
+    )
     name: str | None = _setting(None, "The folder in storage. A name used before continues.")
     storage: str = _setting("~/ray_results", "A folder or URI that every node can reach.")
 
-    @field_validator("ema_decay", "milestones", mode="before")
+    @field_validator("ema_decay", "milestones", "trackers", mode="before")
     @classmethod
     def _split_commas(cls, value: Any) -> Any:
         return value.split(",") if isinstance(value, str) and "," in value else value
 
-    @field_validator("milestones", mode="before")
+    @field_validator("milestones", "trackers", mode="before")
     @classmethod
-    def _one_milestone(cls, value: Any) -> Any:
+    def _list_of_one(cls, value: Any) -> Any:
         return [value] if isinstance(value, int | str) and "," not in str(value) else value
 
     @field_validator("workers", mode="before")

@@ -45,8 +45,8 @@ class Run:
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
+        newest = next(readable_manifests(folder), None)  # first: a sweep may be pruning it
         self._record = read_record(folder, RUN)
-        newest = next(readable_manifests(folder), None)
         self._summary = newest or self._record.get("pruned") or {"step": 0, "best": None}
         self.path = str(folder)
         self.config = _config_at(folder, self._record)
@@ -61,14 +61,18 @@ class Run:
         self.ema_decay: float | None = best.get("ema_decay")
         """The average that gave `score`. None stands for the live weights."""
         self.best_step: int | None = best.get("step")
+        self.stop_reason: str | None = self._summary.get("stopped")
+        """Why it stopped early, if it did."""
 
     def __repr__(self) -> str:
         return f"Run({self.path!r}, {self.status}, step={self.step}, score={self.score})"
 
     @property
-    def status(self) -> Literal["finished", "diverged", "unfinished"]:
+    def status(self) -> Literal["finished", "stopped_early", "diverged", "unfinished"]:
         if self._summary.get("diverged"):
             return "diverged"
+        if self.stop_reason:
+            return "stopped_early"
         return "finished" if self.step == self.config.steps else "unfinished"
 
     @property
@@ -76,6 +80,13 @@ class Run:
         """The safetensors file of the best weights. It leaves out unchanged and tied ones."""
         has_file = self.best_step and "files" in self._summary
         return str(self.folder / best_file(self.best_step or 0)) if has_file else None
+
+    @cached_property
+    def provenance(self) -> dict[str, Any] | None:
+        """The versions of Python and the packages, and the git commit. A trial has its sweep's."""
+        is_trial = "provenance" not in self._record and self.folder.parent.name == "trials"
+        record = read_record(self.folder.parent.parent, SWEEP) if is_trial else self._record
+        return (record or {}).get("provenance")
 
     @cached_property
     def history(self) -> pa.Table:
@@ -140,6 +151,8 @@ class Sweep:
         self.path = str(folder)
         self.config = _config_at(folder, self._record)
         """The settings that the trials start from."""
+        self.provenance: dict[str, Any] | None = self._record.get("provenance")
+        """The versions of Python and the packages, and the git commit."""
 
     def __repr__(self) -> str:
         return f"Sweep({self.path!r}, trials={len(self.records)}, best={self.best!r})"

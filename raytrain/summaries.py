@@ -17,6 +17,8 @@ def describe_run(run: Run) -> str:
         headline = (
             f"Best {run.config.metric}: {run.score:.6g} at step {run.best_step}, with {weights}"
         )
+    if run.stop_reason:
+        headline = f"Stopped early at step {run.step}: {run.stop_reason}.\n{headline}"
     return (
         f"{headline}\nWeights: {run.weights_path}\nLoad them: raytrain.load({run.path!r}).weights()"
     )

@@ -1,6 +1,7 @@
 """What a sweep asks of a worker, and what it hears back. Light enough for any actor to import."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raytrain import errors
@@ -18,6 +19,8 @@ class Plan(NamedTuple):
     storage: str
     lengths: dict[str, int] | None = None
     """Those of the datasets that an earlier sitting's trials saw."""
+    rules: Sequence[bytes] = ()
+    """The pickled callbacks that may stop a trial early."""
 
 
 class Job(NamedTuple):
@@ -55,6 +58,11 @@ class Report(NamedTuple):
     """The sweep is ending, and nothing else in this report holds."""
     out_of_time: bool = False
     """It came back early because of the deadline."""
+    stopped_early: bool = False
+
+    @property
+    def finished(self) -> bool:
+        return self.step == self.steps or self.stopped_early
 
     def exception(self) -> errors.RaytrainError:
         return getattr(errors, self.error_class)(self.error)

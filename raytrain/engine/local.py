@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections.abc import Sequence
 
 import torch
 
@@ -12,17 +13,21 @@ from raytrain.engine.loop import Training
 from raytrain.engine.process import local_device, torch_settings
 from raytrain.engine.workbench import Workbench
 from raytrain.errors import Regroup, WorkerError
+from raytrain.output.progress import RunPicture
 from raytrain.recipe import identity_of
 from raytrain.store.folder import Folder
 from raytrain.task import Task
 
 
-def train_here(task: Task, config: Config, folder: Folder) -> None:
+def train_here(
+    task: Task, config: Config, folder: Folder, rules: Sequence[bytes], picture: RunPicture
+) -> None:
     group = Group(local_device(config))
+    picture.statuses = group.pulse.statuses
     trained: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
     def attempt(bench: Workbench) -> None:
-        training = Training(bench, config, folder, echo=True)
+        training = Training(bench, config, folder, echo=True, rules=rules)
         parameters = training.learner.optimizer.parameters
         if not training.step and any(id(p) in trained for p in parameters):
             raise WorkerError(
@@ -34,6 +39,7 @@ def train_here(task: Task, config: Config, folder: Folder) -> None:
                 if progress.order:
                     return
         finally:
+            group.pulse.phase = "idle"
             if group.pulse.step:
                 trained.update({id(p): p for p in parameters})
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from raytrain.config import Config
 from raytrain.engine import startup
 from raytrain.engine.contrastive import ContrastiveLearner
 from raytrain.engine.evaluation import Evaluator, Scores, best_of, flatten, unknown_metric
+from raytrain.engine.gauge import Gauge
 from raytrain.engine.graph import GraphedLearner
 from raytrain.engine.memory import halving_on_exhaustion, within_memory
 from raytrain.engine.meter import Meter
@@ -23,13 +24,14 @@ from raytrain.engine.recorder import Recorder
 from raytrain.engine.schedule import rate_factor
 from raytrain.engine.state import Best, live_states, other_task_states, restore_parts
 from raytrain.engine.step import Learner
+from raytrain.engine.stopping import Stopping
 from raytrain.engine.stream import Piece
 from raytrain.engine.workbench import Workbench
 from raytrain.errors import InputError
 from raytrain.output.log import Log
 from raytrain.store import trees
 from raytrain.store.folder import Folder
-from raytrain.store.record import RUN, stored, write_record
+from raytrain.store.record import RUN, stored, update_record
 from raytrain.task import ContrastiveTask, defines
 
 PATIENCE = 25  # skipped steps in a row that end a run
@@ -62,10 +64,12 @@ class Training:
         folder: Folder,
         echo: bool,
         searches_lr: bool = False,
+        rules: Sequence[bytes] = (),
     ) -> None:
+        """`rules` are the pickled callbacks that may stop it early."""
         self.folder, self._bench, self._task = folder, bench, bench.task
         self._group, self._pulse, self._leads = bench.group, bench.group.pulse, not bench.group.rank
-        self._pulse.phase, self._pulse.run = "starting", folder.name
+        self._pulse.phase, self._pulse.run, self._pulse.status = "starting", folder.name, None
         self.log = self._pulse.log = Log(folder, echo) if self._leads else lambda message: None
         self.warnings: list[str] = []
 
@@ -81,18 +85,29 @@ class Training:
         assert self.config.steps is not None
         self.steps = self.config.steps
         self.best = Best(self.config, resumed["best"] if resumed else None)
+        self.stopping = Stopping(self.config, bench.group, rules, resumed)
         self._evaluated: tuple[int, Scores] = -1, {}
 
         self._group.barrier()  # every rank has read the folder before rank 0 changes it
         if self._leads:
             facts = {"config": stored(self.config), "lengths": bench.lengths}
-            write_record(folder, RUN, task=bench.identity, **facts)
+            update_record(folder, RUN, task=bench.identity, **facts)
             states = live_states(self._task, self.learner, self._meter)
             self._recorder = Recorder(folder, self.log, self.config, states, resumed)
-        startup.announce(bench, self.config, self.step, self.log, self._warn)
+        if self.stopping.reason:
+            self.log(
+                f"It stopped early at step {self.step}. To train on, start a run with init_from."
+            )
+        else:
+            startup.announce(bench, self.config, self.step, self.log, self._warn)
         self._group.barrier()
         self._pace = Pace(self.config.batch_size, self._group.device, self.log)
+        self._gauge = Gauge(self.config, bench.group, self.step, self.best.summary)
         self._started, self._stride = time.monotonic(), 1
+
+    @property
+    def over(self) -> bool:
+        return self.step == self.steps or self.diverged or self.stopping.reason is not None
 
     def run(self, until: int | None = None) -> Iterator[Progress]:
         """Train to the end, or to step `until`, yielding wherever the metrics are read."""
@@ -100,26 +115,26 @@ class Training:
         batches = self._pace.timed(self._bench.training_batches(config, self.step))
         self._epochs = self._bench.epochs(config, self.step)
         with self._running() as after_step:
-            while self.step < until and not self.diverged:
+            while self.step < until and not self.over:
                 due = min(until, self._next_due())
                 self._train_to(min(due, self.step + self._stride), batches, after_step)
                 if self.step == due:  # the other pauses depend on the clock, and results must not
                     self._check_health()
 
-                last = self.step == self.steps or self.diverged
-                figures = last or self._due(config.metrics_every or config.eval_every)
+                figures = self.over or self._due(config.metrics_every or config.eval_every)
                 evaluating = figures or self._due(config.eval_every)
                 metrics = {}
                 if evaluating or self._due(config.log_every):
                     metrics = self._log_step(evaluating, figures)
 
                 seconds, self._stride, overdue, order, committed = self._look_up()
-                if last or order:
+                if self.over or order:
                     self.save()
                     committed = self.step
                 elif overdue or self._due(config.checkpoint_every):
                     self._start_saving()
                 saved = self.saved_step == self.step
+                self._show(committed)
                 yield Progress(self.step, metrics, evaluating, saved, committed, seconds, order)
 
     def save(self) -> None:
@@ -201,6 +216,7 @@ class Training:
                 after_step()
         if (ended := self._meter.collect(self.step)) and self._leads:
             self._recorder.add_epochs(ended)
+            self._gauge.measure(pause, ended[max(ended)])
         self._pace.add(pause - self.step, time.monotonic() - began)
         self.step, pulse.phase = pause, "training"
 
@@ -222,6 +238,7 @@ class Training:
         if self._leads:
             states = live_states(self._task, self.learner, self._meter)
             summary = {"step": self.step, "best": self.best.summary, "diverged": self.diverged}
+            summary |= self.stopping.summary()
             self._recorder.save(summary, states, copied | self.best.take_unsaved())
         self._group.barrier()  # or the others would wait in a step's collective, which times out
         self.saved_step = self.step
@@ -236,33 +253,55 @@ class Training:
         self.log(message)
 
     def _log_step(self, evaluating: bool, figures: bool) -> dict[str, float]:
-        config = self.config
-        metrics = self._meter.flush()
-        metrics["train/lr"] = self.learner.optimizer.rates[0] * rate_factor(config, self.step - 1)
-        headline = {}
-        if evaluating:
-            scores = self._evaluate(figures)
-            metrics |= flatten(scores)
-            if config.metric.startswith("train/"):
-                if config.metric not in metrics and not self.diverged:
-                    raise unknown_metric(config, metrics)
-                scores = {None: metrics}
-            self.best.consider(self.step, scores, self.learner, keep_weights=self._leads)
-            shown = config
-            if figures or config.metric in scores.get(None, {}):
-                self._evaluated = self.step, scores
-            else:  # the deciding metric is a figure, and not due
-                shown = config.replace(minimize="val/loss", maximize=None)
-            decay, score = best_of(scores, shown) or (None, math.nan)
-            headline = flatten({decay: {shown.metric: score}})
-            if self._leads and figures and defines(self._task, "preview"):
-                source = (self._bench.validation or [self._bench.train])[0]
-                self._recorder.add_previews(self.step, self._evaluator.previews(source, decay))
-            self.learner.note_evaluation()
+        metrics = self._meter.flush() | {"train/lr": self._rate()}
+        facts = self._judge(metrics, figures) if evaluating else {}
         metrics |= self._pace.flush() | {"perf/workers": float(self._group.size)}
         if self._leads:
-            self._recorder.add(self.step, metrics, headline)
+            status = self._gauge.measure(self.step, metrics, over=self.over, **facts)
+            self._recorder.add(status, metrics, evaluating)
+            if self.stopping.reason:
+                self._recorder.note(f"Stopping early at step {self.step}: {self.stopping.reason}.")
         return metrics
+
+    def _judge(self, metrics: dict[str, float], figures: bool) -> dict[str, Any]:
+        """Evaluate, and add to `metrics`. Returns what the status is to say of it."""
+        config = self.config
+        scores = self._evaluate(figures)
+        metrics |= flatten(scores)
+        if config.metric.startswith("train/"):
+            if config.metric not in metrics and not self.diverged:
+                raise unknown_metric(config, metrics)
+            scores = {None: metrics}
+        self.best.consider(self.step, scores, self.learner, keep_weights=self._leads)
+        if not self.diverged:
+            self.stopping.consider(self.step, scores, metrics)
+        if self.stopping.reason and not figures:  # a run's last step has them
+            metrics |= flatten(self._evaluate(figures := True))
+        shown = config
+        if figures or config.metric in scores.get(None, {}):
+            self._evaluated = self.step, scores
+        else:  # the deciding metric is a figure, and not due
+            shown = config.replace(minimize="val/loss", maximize=None)
+        decay, score = best_of(scores, shown) or (None, math.nan)
+        if self._leads and figures and defines(self._task, "preview"):
+            source = (self._bench.validation or [self._bench.train])[0]
+            self._recorder.add_previews(self.step, self._evaluator.previews(source, decay))
+        self.learner.note_evaluation()
+        return {"headline": flatten({decay: {shown.metric: score}}), "best": self.best.summary}
+
+    def _show(self, checkpoint: int) -> None:
+        """Logs may be minutes apart, so the display gets the means since the last one."""
+        means = {
+            name: value for name, value in self._meter.means().items() if not math.isnan(value)
+        }
+        pace = {
+            "train/lr": self._rate(),
+            "perf/examples_per_second": self._pace.examples_per_second,
+        }
+        self._gauge.measure(self.step, means | pace, checkpoint=checkpoint)
+
+    def _rate(self) -> float:
+        return self.learner.optimizer.rates[0] * rate_factor(self.config, self.step - 1)
 
     def _check_health(self) -> None:
         self.learner.check_unchanged()

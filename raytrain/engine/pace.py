@@ -22,6 +22,8 @@ class Pace:
         self._since_hint: tuple[float, float] | None = 0.0, 0.0
         self.stride = 1
         """How many steps may pass before the loop should look up again."""
+        self.examples_per_second = 0.0
+        """Between the last two pauses."""
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
 
@@ -36,6 +38,7 @@ class Pace:
         seconds = max(seconds, 1e-9)
         self._steps, self._seconds = self._steps + steps, self._seconds + seconds
         self.stride = max(1, int(_SECONDS_BETWEEN_PAUSES * steps / seconds))
+        self.examples_per_second = steps * self._batch_size / seconds
 
     def flush(self) -> dict[str, float]:
         """The figures since the last call."""

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from raytrain.output.status import Status
+
 Phase = Literal["starting", "warming", "training", "evaluating", "saving", "idle"]
 """Warming is the first step after a start, which may compile for minutes."""
 Order = Literal["save", "regroup", "stop"]
@@ -24,6 +26,15 @@ class Pulse:
     order: Order | None = None
     log: Callable[[str], None] = print
     """The run's, from its first step on. A log on an object store can have only one writer."""
+    status: Status | None = None
+    """As of the loop's last pause."""
+
+    def statuses(self) -> list[Status]:
+        """The status as of this moment, if there is one."""
+        status = self.status
+        return (
+            [status._replace(step=min(self.step, status.steps), phase=self.phase)] if status else []
+        )
 
     def ask_to_stop(self) -> bool:
         """Returns whether any work would be saved."""

@@ -11,6 +11,7 @@ from raytrain.config import Config
 from raytrain.engine.nested import tensors_in
 from raytrain.errors import StorageError
 from raytrain.output.journal import Journal
+from raytrain.output.status import Status
 from raytrain.store.checkpoints import CheckpointWriter
 from raytrain.store.folder import Folder
 from raytrain.store.manifests import Manifest
@@ -36,8 +37,8 @@ class Recorder:
         resumed: Manifest | None,
     ) -> None:
         """`states` is what a checkpoint would hold now."""
-        assert config.steps is not None
         self._folder, self._config, self._token = folder, config, uuid.uuid4().hex
+        self._log = log
         folder.write_json(WRITER, self._token)
         self.committed: int = resumed["step"] if resumed else 0
         """The step of the newest checkpoint that is written to its end."""
@@ -45,7 +46,7 @@ class Recorder:
         self._checkpoints = CheckpointWriter(
             folder, states["model"], resumed, keep, self._check_writer
         )
-        self._journal = Journal(folder, log, self.committed, config.steps, self._check_writer)
+        self._journal = Journal(folder, log, self.committed, self._check_writer)
         self._journal_thread, self._checkpoint_thread = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._entries: deque[Future[None]] = deque()
         self._copier = Copier()
@@ -55,9 +56,13 @@ class Recorder:
         self._saved_at = time.monotonic()
         self._pause = self._writing_seconds = 0.0
 
-    def add(self, step: int, metrics: Mapping[str, float], headline: Mapping[str, float]) -> None:
+    def add(self, status: Status, metrics: Mapping[str, float], evaluated: bool) -> None:
         pause = {"perf/checkpoint_pause_seconds": self._pause}
-        self._enter(self._journal.add, step, {**metrics, **pause}, headline)
+        self._enter(self._journal.add, status, {**metrics, **pause}, evaluated)
+
+    def note(self, text: str) -> None:
+        """A line in the log, after those of the steps so far."""
+        self._enter(self._log, text)
 
     def add_epochs(self, by_step: Mapping[int, Mapping[str, float]]) -> None:
         self._enter(self._journal.add_epochs, by_step)

@@ -143,7 +143,8 @@ class TrialWorker:
         folder = trial_folder(self._folder, job.trial)
         self._take_over_memory_limit(job, folder)
         self._reset_compiler(job, config, bench)
-        training = Training(bench, config, folder, echo=False, searches_lr="lr" in job.settings)
+        options: Any = {"searches_lr": "lr" in job.settings, "rules": self._plan.rules}
+        training = Training(bench, config, folder, echo=False, **options)
         model = training.learner.model
         if any(p.requires_grad and id(p) in self._last_model for p in model.parameters()):
             raise InputError(
@@ -175,6 +176,7 @@ class TrialWorker:
             steps_trained=training.step - first_step,
             arrived=training.step >= until,
             out_of_time=training.step < until and seconds >= seconds_left,
+            stopped_early=training.stopping.reason is not None,
             warnings=tuple(training.warnings),
             diverged=training.diverged,
             score=best.get("score"),

@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from raytrain.output.log import brief
+from raytrain.output.status import Status
 from raytrain.output.tensorboard import EventWriter
 from raytrain.store.folder import Folder
 from raytrain.store.history import HistoryWriter
 
-_SECONDS_BETWEEN_LINES = 5.0
+_LEAST_SECONDS_BETWEEN_LINES, _MOST_SECONDS_BETWEEN_LINES = 5.0, 60.0
+_EVALUATIONS_IN_A_BURST = 20
 _SECONDS_BETWEEN_FLUSHES = 10.0
 
 
@@ -19,25 +21,26 @@ class Journal:
         folder: Folder,
         log: Callable[[str], None],
         step: int,
-        steps: int,
         before_writing: Callable[[], None],
     ) -> None:
         self._log, self._before_writing = log, before_writing
-        self._steps = steps
+        self._evaluation_step, self._evaluation_at = step, time.monotonic()
         self._history = HistoryWriter(folder, step, log)
         self._events = EventWriter(folder, step)
         self._line_at = self._flushed_at = time.monotonic()
 
-    def add(self, step: int, metrics: Mapping[str, float], headline: Mapping[str, float]) -> None:
-        """Record one step's metrics. A step with a `headline` always gets a line in the log."""
+    def add(self, status: Status, metrics: Mapping[str, float], evaluated: bool) -> None:
+        """Record one step's metrics, and now and then give them a line in the log."""
+        step = status.step
         self._history.add(step, metrics)
         self._events.scalars(step, metrics)
         now = time.monotonic()
-        if headline or now - self._line_at > _SECONDS_BETWEEN_LINES:
-            shown = ("train/loss", "train/lr", "perf/examples_per_second")
-            values = {name: metrics[name] for name in shown if name in metrics}
-            self._log(f"step {step}/{self._steps}  {brief({**values, **headline})}")
+        if status.over or self._line_is_due(status, evaluated, now):
+            values = {**status.losses, **status.pace(), **(status.headline if evaluated else {})}
+            self._log(f"step {step}/{status.steps}  {brief(values)}  ({status.position()})")
             self._line_at = now
+            if evaluated:
+                self._evaluation_step, self._evaluation_at = step, now
         if now - self._flushed_at > _SECONDS_BETWEEN_FLUSHES:
             self.flush()
 
@@ -54,3 +57,11 @@ class Journal:
         self._history.flush()
         self._events.flush()
         self._flushed_at = time.monotonic()
+
+    def _line_is_due(self, status: Status, evaluated: bool, now: float) -> bool:
+        """Lines grow rarer as a run goes on. Each evaluation gets one unless they crowd."""
+        if evaluated:
+            far = _EVALUATIONS_IN_A_BURST * (status.step - self._evaluation_step) >= status.steps
+            return far or now - self._evaluation_at > _LEAST_SECONDS_BETWEEN_LINES
+        wanted = max(_LEAST_SECONDS_BETWEEN_LINES, status.seconds / 10)
+        return now - self._line_at > min(wanted, _MOST_SECONDS_BETWEEN_LINES)

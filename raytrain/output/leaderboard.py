@@ -1,22 +1,21 @@
-"""A sweep's progress: a line in its log for each trial, and a live table on a terminal."""
+"""A sweep's progress: a line in its log for each trial, and a table for the live display."""
 
-import contextlib
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Self
 
-from rich.console import Console
-from rich.live import Live
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from raytrain.config import Config
 from raytrain.output.log import Log, brief, short
+from raytrain.output.progress import Statuses, bar
+from raytrain.output.status import clock
 from raytrain.store.folder import Folder
 from raytrain.store.trials import Trial
 
-_ROWS = 10
+_ROWS, _BARS = 10, 4
 _SECONDS_BETWEEN_PROGRESS_LINES = 30.0
 
 
@@ -31,34 +30,20 @@ def standings(trials: Sequence[Trial], config: Config, rows: int) -> Table:
     for heading in ("trial", *names, "ema_decay", "steps", config.metric, "status"):
         table.add_column(Text(heading), justify="right", overflow="fold")
     for t in order[:rows]:
-        cells = (t.number, *map(t.settings.get, names), t.ema_decay, t.steps, t.score, t.status)
+        cells = (t.number, *map(t.settings.get, names), t.ema_decay, t.steps, t.score, t.state)
         table.add_row(*(Text("-" if cell is None else short(cell)) for cell in cells))
     return table
 
 
-class Leaderboard(contextlib.AbstractContextManager["Leaderboard"]):
+class Leaderboard:
     def __init__(self, folder: Folder, config: Config) -> None:
         self._config = config
         self._trials: Sequence[Trial] = []
         self._budget = 0
         self._first_with_error: dict[str, int] = {}
-        self._progress_at = time.monotonic()
-        console = Console(stderr=True)
-        self._live = None
-        if console.is_terminal:
-            self._live = Live(
-                console=console, get_renderable=self._table, transient=True, refresh_per_second=2
-            )
+        self._began = self._progress_at = time.monotonic()
+        self.statuses: Statuses = list
         self.note = Log(folder, echo=True)
-
-    def __enter__(self) -> Self:
-        if self._live:
-            self._live.start()
-        return self
-
-    def __exit__(self, *exception: Any) -> None:
-        if self._live:
-            self._live.stop()
 
     def follow(self, trials: Sequence[Trial], budget: int) -> None:
         """`trials` is the sweep's own list, which grows."""
@@ -71,18 +56,24 @@ class Leaderboard(contextlib.AbstractContextManager["Leaderboard"]):
                 return
         self._progress_at = time.monotonic()
         score = {} if trial.score is None else {self._config.metric: trial.score}
-        line = f"trial {trial.number} {trial.status} at step {trial.steps}  "
+        line = f"trial {trial.number} {trial.state} at step {trial.steps}  "
         line += brief(trial.settings | score)
         if trial.error:
             first = self._first_with_error.setdefault(trial.error.splitlines()[-1], trial.number)
             line += f"\n{trial.error}" if first == trial.number else f"  as trial {first} did"
         self.note(line)
 
-    def _table(self) -> Table:
+    def picture(self) -> RenderableType:
         trials = list(self._trials)
-        table = standings(trials, self._config, _ROWS)
         counts = Counter(trial.status for trial in trials)
-        states = ", ".join(f"{count} {status}" for status, count in counts.items())
-        table.caption = f"{self._budget} trials: {states}"
-        table.caption_justify, table.min_width = "left", len(table.caption)
-        return table
+        states = "".join(f"{count} {status}, " for status, count in counts.items())
+        facts = f"  {self._budget} trials: {states}{clock(time.monotonic() - self._began)} elapsed"
+        running = {trial.number for trial in trials if trial.status == "running"}
+        bars = [
+            Text.assemble(f"trial {int(status.run):<3} ", bar(status))
+            for status in self.statuses()
+            if int(status.run) in running
+        ]
+        table = standings(trials, self._config, _ROWS)
+        title = Text.assemble((self._config.name or "", "bold"), facts)
+        return Group(title, *bars[:_BARS], *([table] if table.rows else []))

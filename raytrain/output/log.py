@@ -5,19 +5,34 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from raytrain.errors import StorageError
 from raytrain.store.folder import Folder, public
 
-LOG = "log.txt"
 PART_BYTES = 32 * 1024
+
+_ROUTINE = re.compile(
+    r"^[\d-]+ [\d:]+  (step \d+/|trial \d+ (?!failed|diverged)[a-z ]+ at step \d).*\n", re.MULTILINE
+)
+_displays: list[None] = []
+
+
+@contextlib.contextmanager
+def routine_lines_hidden() -> Iterator[None]:
+    """While a live display says the same, the lines of steps and trials are only in the file."""
+    _displays.append(None)
+    try:
+        yield
+    finally:
+        _displays.pop()
 
 
 def show(text: str) -> None:
     """Progress goes to standard error, which leaves standard output to results."""
-    sys.stderr.write(text)
-    sys.stderr.flush()
+    if text := _ROUTINE.sub("", text) if _displays else text:
+        sys.stderr.write(text)
+        sys.stderr.flush()
 
 
 def short(value: object) -> str:
@@ -37,9 +52,9 @@ class _Tail:
     has `PART_BYTES`. Writers and readers all see that from its size.
     """
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
-        parts = (re.fullmatch(r"log_(\d+)\.txt", name) for name in folder.names())
+    def __init__(self, folder: Folder, stem: str = "log") -> None:
+        self._folder, self._stem = folder, stem
+        parts = (re.fullmatch(rf"{stem}_(\d+)\.txt", name) for name in folder.names())
         self._part = max((int(part[1]) for part in parts if part), default=0)
         self._content = bytearray()
 
@@ -65,14 +80,14 @@ class _Tail:
         self._content += line
 
     def _name(self) -> str:
-        return f"log_{self._part:05d}.txt" if self._part else LOG
+        return f"{self._stem}_{self._part:05d}.txt" if self._part else f"{self._stem}.txt"
 
 
 class Log:
     """Time-stamped lines, from any thread. One process at a time writes a folder's log."""
 
-    def __init__(self, folder: Folder, echo: bool) -> None:
-        self._folder = folder
+    def __init__(self, folder: Folder, echo: bool, stem: str = "log") -> None:
+        self._folder, self._stem = folder, stem
         self._echo = echo
         self._lock = threading.Lock()
         self._tail: _Tail | None = None
@@ -82,7 +97,7 @@ class Log:
             line = f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {public(message)}\n"
             if self._echo:
                 show(line)
-            self._tail = self._tail or _Tail(self._folder)
+            self._tail = self._tail or _Tail(self._folder, self._stem)
             self._tail.append(line.encode(errors="backslashreplace"))
 
 

@@ -49,9 +49,10 @@ def beating(line: Line, rank: int, size: int) -> Iterator[Pulse]:
     def send(*stack: Any) -> None:
         place = pulse.phase, pulse.step, pulse.batches
         beat = Beat(attempt, rank, size, name, node, pulse.run, *place, pulse.first_step, *stack)
+        statuses = [] if rank else pulse.statuses()
         # Training must not depend on the tower, nor a busy tower be sent more.
         with contextlib.suppress(ray.exceptions.RayError, StorageError):
-            order, lines = line.ask("hear", beat, actor, timeout=10)
+            order, lines = line.ask("hear", beat, actor, statuses, timeout=10)
             pulse.order = order or pulse.order
             for text in lines:
                 pulse.log(text)

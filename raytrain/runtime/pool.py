@@ -49,6 +49,7 @@ class Pool:
         self._look_at = 0.0
         self._note, self._notice = note, WaitingNotice(plan.config)
         self._supervisor = Supervisor(plan.config.hang_seconds, note)
+        self.statuses = self._supervisor.statuses
         self.mailbox: Any = (
             ray.remote(Mailbox)
             .options(

@@ -39,6 +39,7 @@ NAMES = {
     "controller_callback": f"{_TRAIN}.execution.callback:ControllerCallback",
     "free": "ray._private.state:available_resources_per_node",
     "draining": "ray._private.state:state.get_draining_nodes",
+    "printer": "ray._private.worker:print_worker_logs",
     "forwarded": f"{_TRAIN}.constants:get_env_vars_to_propagate",
 }
 
@@ -128,6 +129,19 @@ def quiet_reports() -> None:
     """Ray logs every report in full, through a logger that its own log level does not reach."""
     if logger := lookup(NAMES["report_logger"]):
         logger.setLevel(logging.WARNING)
+
+
+@contextlib.contextmanager
+def diverted_output(take: Callable[[dict[str, Any]], bool]) -> Iterator[None]:
+    """Offer `take` each batch of lines from Ray's processes. The driver prints those it leaves."""
+    stock = lookup(NAMES["printer"])
+
+    def printer(batch: dict[str, Any], *arguments: Any, **options: Any) -> None:
+        if not take(batch):
+            stock(batch, *arguments, **options)
+
+    with _replaced(NAMES["printer"], printer):
+        yield
 
 
 def drop_pruned_checkpoints(run: Folder) -> None:

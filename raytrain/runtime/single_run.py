@@ -2,14 +2,17 @@
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from concurrent.futures import wait
 
 from raytrain.config import Config
 from raytrain.engine.interrupts import Interrupts
 from raytrain.errors import RaytrainError, Regroup, StorageError
 from raytrain.output.log import Follower, Log, show
+from raytrain.output.progress import RunPicture
 from raytrain.recipe import Recipe, recipe_for
 from raytrain.runtime import cluster, private
+from raytrain.runtime.chatter import chatter_to_file
 from raytrain.runtime.heartbeat import Line
 from raytrain.runtime.tower import Supervisor
 from raytrain.runtime.worker import Origin, joined_group
@@ -18,16 +21,19 @@ from raytrain.store.record import RUN
 from raytrain.task import Task
 
 
-def train_on_ray(task: Task, config: Config, folder: Folder) -> None:
+def train_on_ray(
+    task: Task, config: Config, folder: Folder, rules: Sequence[bytes], picture: RunPicture
+) -> None:
     recipe, origin, follow = recipe_for(task), Origin(folder.location, RUN), Follower(folder)
     log = Log(folder, echo=False)
-    with cluster.placed(config, sweep=False) as (config, capacity):
-        work = functools.partial(_work, recipe, config, origin)
+    with chatter_to_file(folder), cluster.placed(config, sweep=False) as (config, capacity):
+        work = functools.partial(_work, recipe, config, rules, origin)
         try:
             with contextlib.ExitStack() as stack:
                 stack.callback(private.drop_pruned_checkpoints, folder)
                 stack.callback(follow)
                 supervisor = stack.enter_context(Supervisor(config.hang_seconds, log))
+                picture.statuses = supervisor.statuses
                 _supervise(work, config, folder, capacity.embedded, supervisor, follow)
         except RaytrainError as error:
             with contextlib.suppress(StorageError):
@@ -66,7 +72,9 @@ def _supervise(
             raise error
 
 
-def _work(recipe: Recipe, config: Config, origin: Origin, line: Line) -> None:
+def _work(
+    recipe: Recipe, config: Config, rules: Sequence[bytes], origin: Origin, line: Line
+) -> None:
     with joined_group(origin, line, config) as group:
         from raytrain.engine.blame import tagged_errors
         from raytrain.engine.loop import Training
@@ -78,14 +86,14 @@ def _work(recipe: Recipe, config: Config, origin: Origin, line: Line) -> None:
         reporter = Reporter(folder, group)
         with tagged_errors(group.rank), torch_settings(config, group.device):
             bench = Workbench(recipe.build(), recipe.identity, config, group)
-            training = Training(bench, config, folder, echo=False)
+            training = Training(bench, config, folder, echo=False, rules=rules)
             if training.step:
                 reporter.checkpoint(training.step)
             for progress in training.run():
                 reporter.add(progress)
                 if progress.order == "stop":
                     break
-                if progress.order == "regroup" and progress.step < training.steps:
+                if progress.order == "regroup" and not training.over:
                     raise Regroup(f"Step {progress.step} is saved, and the workers regroup")
         group.pulse.phase = "idle"
         reporter.close()

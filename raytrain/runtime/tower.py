@@ -7,6 +7,7 @@ from typing import Any
 
 import ray
 
+from raytrain.output.status import Status
 from raytrain.runtime.hangs import Patience
 from raytrain.runtime.heartbeat import Line
 from raytrain.runtime.watch import Wants, Watch
@@ -35,13 +36,13 @@ class Tower:
     def stop(self) -> bool:
         return any([watch.stop() for watch in self._watches.values()])  # noqa: C419
 
-    def look(self) -> list[str]:
-        """Returns what has happened since the last look."""
+    def look(self) -> tuple[list[str], list[Status]]:
+        """Returns what has happened since the last look, and where the runs stand."""
         for watch in self._watches.values():
             watch.look()
         notes = list(self._notes)
         self._notes.clear()
-        return notes
+        return notes, [status for watch in self._watches.values() for status in watch.statuses]
 
 
 class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
@@ -51,12 +52,13 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
             ray.remote(Tower).options(num_cpus=0, label_selector=here).remote(hang_seconds)
         )
         self._note = note
+        self._statuses: list[Status] = []
         self._look, self._looked_at = self._tower.look.remote(), time.monotonic()
 
     def __exit__(self, *exception: Any) -> None:
         with contextlib.suppress(ray.exceptions.RayError):
-            for notes in ray.get([self._look, self._tower.look.remote()], timeout=5):
-                self._pass_on(notes)
+            for seen in ray.get([self._look, self._tower.look.remote()], timeout=5):
+                self._pass_on(*seen)
         ray.kill(self._tower)
 
     def watch(self, group: str, wants: Wants) -> Line:
@@ -69,9 +71,12 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         """Call it often. It never waits."""
         due = time.monotonic() - self._looked_at > _SECONDS_BETWEEN_LOOKS
         if due and ray.wait([self._look], timeout=0)[0]:
-            notes, self._look = ray.get(self._look), self._tower.look.remote()
+            seen, self._look = ray.get(self._look), self._tower.look.remote()
             self._looked_at = time.monotonic()
-            self._pass_on(notes)
+            self._pass_on(*seen)
+
+    def statuses(self) -> list[Status]:
+        return self._statuses
 
     def stop(self) -> bool:
         """Tell all workers to save and end. Returns whether any has work to save."""
@@ -80,6 +85,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         except ray.exceptions.RayError as error:
             return isinstance(error, ray.exceptions.GetTimeoutError)  # it is only busy
 
-    def _pass_on(self, notes: list[str]) -> None:
+    def _pass_on(self, notes: list[str], statuses: list[Status]) -> None:
+        self._statuses = statuses
         for note in notes:
             self._note(note)

@@ -2,12 +2,13 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import ray
 
 from raytrain.engine.pulse import Order
+from raytrain.output.status import Status
 from raytrain.runtime import nodes, private
 from raytrain.runtime.hangs import Attempt, Beat, Patience
 
@@ -48,8 +49,11 @@ class Watch:
         self._vain_growths = 0
         self._said: set[str] = set()
         self._lines: list[str] = []
+        self.statuses: Sequence[Status] = ()
 
-    def hear(self, beat: Beat, actor: Any) -> tuple[Order | None, list[str]]:
+    def hear(
+        self, beat: Beat, actor: Any, statuses: Sequence[Status] = ()
+    ) -> tuple[Order | None, list[str]]:
         """Returns an order and lines for the log, both only for rank 0."""
         if beat.attempt in self._ended_ids:
             return None, []
@@ -63,6 +67,7 @@ class Watch:
         self._actors[beat.rank] = actor
         if beat.rank != 0:
             return None, []
+        self.statuses = statuses
         if beat.first_step is not None and self._before:
             self._note_restart(beat, *self._before)
         if beat.phase == "training" and not self._seconds_to_start:
@@ -95,6 +100,7 @@ class Watch:
     def ended(self, lost: list[int], cause: str, planned: bool) -> Verdict:
         """The controller has seen an error, and `lost` are the ranks whose processes are gone."""
         attempt, self._attempt = self._attempt, None
+        self.statuses = [status._replace(phase="restarting") for status in self.statuses]
         self._ended_ids.add(self._attempt_id)
         self._order, self._lines = self._order if self._order == "stop" else None, []
         if attempt is None:

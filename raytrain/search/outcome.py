@@ -31,6 +31,8 @@ def best_toml(run: Run, trial: Trial, recipe: Recipe, task: Task) -> str:
         )
     }
     lines = [f"# Trial {trial.number}: {run.config.metric} = {run.score}"]
+    if run.stop_reason:
+        lines.append(f"# It stopped early, at step {run.step}: {run.stop_reason}.")
     if trial.schedule:
         lines.append("# Its settings changed on the way, so these last ones will not repeat it:")
         lines += [f"#   {stage!r}" for stage in trial.schedule]

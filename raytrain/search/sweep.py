@@ -1,6 +1,7 @@
 """A sweep from its settings to its winner."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from raytrain.config import OPERATIONAL, Config, SweepConfig, split_settings, with_settings
@@ -9,6 +10,7 @@ from raytrain.engine.interrupts import Interrupts
 from raytrain.engine.jobs import Plan
 from raytrain.errors import DivergedError, InputError, RaytrainError, WorkerError, did_you_mean
 from raytrain.output.leaderboard import Leaderboard
+from raytrain.output.live import showing
 from raytrain.output.log import show
 from raytrain.recipe import Recipe, make_task, recipe_for
 from raytrain.results import Sweep
@@ -20,15 +22,33 @@ from raytrain.search.space import Space, load_space
 from raytrain.store.folder import Folder
 from raytrain.store.holder import held
 from raytrain.store.manifests import committed_steps
-from raytrain.store.record import BEST, RUN, SWEEP, claim, read_record, stored, write_record
+from raytrain.store.provenance import provenance_of
+from raytrain.store.record import (
+    BEST,
+    RUN,
+    SWEEP,
+    TRACKERS,
+    claim,
+    read_record,
+    stored,
+    write_record,
+)
 from raytrain.store.trials import ranked, read_trials, trial_folder
 from raytrain.task import Task
+from raytrain.watching import Callback
+from raytrain.watching.feed import feeding, listeners_for, of_trials
+from raytrain.watching.rules import packed_rules
 
 DEFAULT_TRIALS = 16
 
 
 def run_sweep(
-    task: Task, config: Config, options: SweepConfig, given: set[str], folder: Folder
+    task: Task,
+    config: Config,
+    options: SweepConfig,
+    given: set[str],
+    folder: Folder,
+    callbacks: Sequence[Callback],
 ) -> Sweep:
     space = load_space(options.space, task, config, given)
     config, task_settings = with_settings(config, space.fixed)
@@ -43,20 +63,22 @@ def run_sweep(
 
         proposer = SearcherProposer(options.searcher, space, config)
 
-    with held(folder, show), Leaderboard(folder, config) as board:
+    rules, listeners = packed_rules(callbacks), listeners_for(config, callbacks, folder)
+    board = Leaderboard(folder, config)
+    with held(folder, show):
         if source_changed := _claim(
-            folder, recipe, config, _describe(options, space, policy, seed)
+            folder, task, recipe, config, _describe(options, space, policy, seed)
         ):
             board.note(source_changed)
         conductor = Conductor(folder, config, policy, proposer, budget, options.max_seconds, board)
-        if not conductor.over:
-            run = _run_here if config.workers == 0 else _run_on_ray
-            run(
-                conductor,
-                Plan(recipe, config, folder.location, _earlier_lengths(folder)),
-                options,
-                board,
-            )
+        with (
+            feeding(listeners, of_trials(folder, conductor.tournament.trials)),
+            showing(board.picture, config.progress),
+        ):
+            if not conductor.over:
+                plan = Plan(recipe, config, folder.location, _earlier_lengths(folder), rules)
+                run = _run_here if config.workers == 0 else _run_on_ray
+                run(conductor, plan, options, board)
         return _conclude(conductor, task, recipe, space, board)
 
 
@@ -114,24 +136,30 @@ def _earlier_lengths(folder: Folder) -> dict[str, int] | None:
     return next((record["lengths"] for record in records if record), None)
 
 
-def _claim(folder: Folder, recipe: Recipe, config: Config, search: dict[str, Any]) -> str | None:
+def _claim(
+    folder: Folder, task: Task, recipe: Recipe, config: Config, search: dict[str, Any]
+) -> str | None:
     """Record the sweep, or check that it continues the recorded one. Returns a note to show."""
 
     def fixed(settings: dict[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in stored(Config(**settings)).items() if k not in OPERATIONAL}
 
     record = claim(folder, SWEEP)
-    if record and any(
-        trial.steps or committed_steps(trial_folder(folder, trial.number))
+    done = sum(
+        trial.steps or max(committed_steps(trial_folder(folder, trial.number)), default=0)
         for trial in read_trials(folder)
-    ):
+    )
+    if record and done:
         changes = task_differences(record["task"], recipe.identity)
         changes += differences(fixed(record["config"]), fixed(stored(config)))
         refuse_if_any(folder, changes + differences(record["search"], search))
     else:  # an attempt that trained nothing has no claim on the name
         record = None
         folder.delete("trials")
-    write_record(folder, SWEEP, task=recipe.identity, config=stored(config), search=search)
+        folder.delete(TRACKERS)
+    provenance = provenance_of(task, record and record.get("provenance"), done)
+    facts = {"config": stored(config), "search": search, "provenance": provenance}
+    write_record(folder, SWEEP, task=recipe.identity, **facts)
     if record and record["task"]["source"] != recipe.identity["source"]:
         return "Note: the task's source code has changed since this sweep last ran."
     return None
@@ -143,7 +171,7 @@ def _run_here(conductor: Conductor, plan: Plan, options: SweepConfig, board: Lea
     from raytrain.engine.trials import TrialWorker
 
     group = Group(local_device(plan.config))
-    worker = TrialWorker(plan, group)
+    worker, board.statuses = TrialWorker(plan, group), group.pulse.statuses
     board.note(f"Searching {conductor.tournament.budget} trials, one at a time in this process")
     try:
         with Interrupts(group.pulse.ask_to_stop):
@@ -158,15 +186,20 @@ def _run_here(conductor: Conductor, plan: Plan, options: SweepConfig, board: Lea
 
 def _run_on_ray(conductor: Conductor, plan: Plan, options: SweepConfig, board: Leaderboard) -> None:
     from raytrain.runtime import cluster
+    from raytrain.runtime.chatter import chatter_to_file
     from raytrain.runtime.worker import Origin
 
     budget, origin = conductor.tournament.budget, Origin(plan.storage, SWEEP)
-    with cluster.placed(plan.config, sweep=True) as (config, capacity):
+    with (
+        chatter_to_file(conductor.folder),
+        cluster.placed(plan.config, sweep=True) as (config, capacity),
+    ):
         from raytrain.runtime.pool import Pool
         from raytrain.search.on_tune import run_on_tune
 
         most = min(options.concurrency or budget, conductor.open_trials)
         pool = Pool(plan._replace(config=config), origin, capacity, most, board.note)
+        board.statuses = pool.statuses
         board.note(
             f"Searching {budget} trials, {pool.size} at a time, with workers={config.workers}"
         )

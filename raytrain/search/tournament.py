@@ -80,9 +80,9 @@ class Tournament:
             trial.status, trial.error = "failed", public(report.error)
         elif report.diverged:
             trial.status = "diverged"
-        elif report.step == report.steps:
+        elif report.finished:
             rungs_left = len(self.policy.rungs) - trial.rung
-            trial.status = "finished"
+            trial.status, trial.stopped_early = "finished", report.stopped_early
             trial.rung_scores = trial.rung_scores[: trial.rung] + [report.score] * rungs_left
         elif report.arrived:
             trial.status = "waiting"

@@ -43,8 +43,8 @@ class WarmTrial(tune.Trainable):
         report: Report = ray.get(self.mailbox.run.remote(job))
         self._step = report.step
         ended = report.cancelled or report.error is not None or report.diverged
-        done = ended or report.out_of_time or report.step == report.steps
-        score = report.score if report.step == report.steps else report.present_score
+        done = ended or report.out_of_time or report.finished
+        score = report.score if report.finished else report.present_score
         return report.metrics | {
             "score": self.base.sign * _WORST if ended or score is None else score,
             "step": report.step,

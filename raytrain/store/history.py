@@ -34,6 +34,19 @@ def read_history(folder: Folder) -> pa.Table:
     return pa.concat_tables([SCHEMA.empty_table(), *(_read(folder, s) for s in _segments(folder))])
 
 
+def read_steps(folder: Folder, after: int) -> dict[int, dict[str, float]]:
+    """The metrics of each later step, in order. It reads only the files that can hold any."""
+    segments = _segments(folder)
+    outdated = sum(segment <= _segment_name(after) for segment in segments[1:])
+    steps: dict[int, dict[str, float]] = {}
+    for segment in segments[outdated:]:
+        table = _read(folder, segment)
+        first = table["step"].to_numpy().searchsorted(after, side="right")
+        for step, name, value in zip(*table.slice(first).to_pydict().values(), strict=True):
+            steps.setdefault(step, {})[name] = value
+    return steps
+
+
 class HistoryWriter:
     """`add` does not touch the storage, and `flush` may run in another thread."""
 

@@ -11,6 +11,7 @@ FORMAT = 1
 RUN = "run.json"
 SWEEP = "sweep.json"
 BEST = "best.toml"
+TRACKERS = "trackers"
 
 
 def read_record(folder: Folder, name: str) -> Any:
@@ -30,6 +31,11 @@ def read_record(folder: Folder, name: str) -> Any:
 
 def write_record(folder: Folder, name: str, **fields: Any) -> None:
     folder.write_json(name, {"format": FORMAT, **fields})
+
+
+def update_record(folder: Folder, name: str, **fields: Any) -> None:
+    """Write these fields, and keep the others."""
+    write_record(folder, name, **(read_record(folder, name) or {}) | fields)
 
 
 def claim(folder: Folder, name: str) -> dict[str, Any] | None:

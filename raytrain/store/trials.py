@@ -35,6 +35,13 @@ class Trial:
     """Population-based training: from which step on it had which settings, and whose weights."""
     inherit: int | None = None
     """The trial whose checkpoint it has yet to take over."""
+    stopped_early: bool = False
+    """It finished, and can win, but `patience` or a callback ended it before its last step."""
+
+    @property
+    def state(self) -> str:
+        """The status, for people."""
+        return "finished early" if self.stopped_early else self.status
 
 
 def trial_folder(sweep: Folder, number: int) -> Folder:
@@ -61,6 +68,6 @@ def drop_weights(run: Folder) -> None:
     """Delete a losing trial's checkpoints. Its score, settings and history stay."""
     newest = next(readable_manifests(run), None)
     if newest and (record := read_record(run, RUN)):
-        summary = {key: newest[key] for key in ("step", "best", "diverged")}
+        summary = {key: newest.get(key) for key in ("step", "best", "diverged", "stopped")}
         run.write_json(RUN, record | {"pruned": summary})
     prune(run, keep=[])
