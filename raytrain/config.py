@@ -161,8 +161,8 @@ class Config(BaseModel):
     trackers: list[Literal["mlflow", "wandb"]] | None = _setting(
         None, "Where else the metrics go: mlflow, wandb, or both."
     )
-    project: Annotated[str, Field(min_length=1)] = _setting(
-        "raytrain", "The trackers' MLflow experiment or W&B project."
+    project: str | None = _setting(
+        None, "The MLflow experiment or W&B project. Unset: the environment's, else raytrain."
     )
     name: str | None = _setting(None, "The folder in storage. A name used before continues.")
     storage: str = _setting("~/ray_results", "A folder or URI that every node can reach.")
@@ -315,4 +315,11 @@ def validate(schema: type[BaseModel], values: Mapping[str, Any], partial: bool =
         raise InputError("\n".join(problems.values())) from None
 
 
-_OTHER_NAMES = {"learning_rate": "lr", "ema": "ema_decay", "max_steps": "steps"}
+_OTHER_NAMES = {
+    "learning_rate": "lr",
+    "ema": "ema_decay",
+    "max_steps": "steps",
+    "early_stopping": "patience",
+    "min_delta": "min_improvement",
+    "report_to": "trackers",
+}

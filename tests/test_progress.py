@@ -71,7 +71,7 @@ def test_the_time_left_leaves_out_a_slow_first_step(monkeypatch):
 def test_a_terminal_shows_the_run_as_it_goes_and_leaves_standard_output_alone(fit, monkeypatch):
     class Chatty(TwoLosses):
         def after_step(self, model):
-            if self.step == 6:
+            if self.step == 7:
                 wait_for(lambda: b"step 6/10" in seen, 60)
                 print("to a pipe")
                 print("[bold]mine[/]", file=sys.stderr)
@@ -127,7 +127,7 @@ def test_on_ray_a_lost_worker_changes_no_stop_and_rays_words_go_to_a_file(
 
 def test_trials_on_ray_stop_early_where_they_do_in_one_process(tune):
     space = {"lr": {"grid": [0.1, 0.2]}}
-    usual = {"steps": 60, "eval_every": 2, "batch_size": 8, "space": space, "scheduler": "none"}
+    usual = {"steps": 60, "eval_every": 2, "batch_size": 8, "space": space, "concurrency": 1}
     here, there = (tune(Regression(), workers, **usual, callbacks=[Stale()]) for workers in (0, 1))
     assert here.trials["steps"] == there.trials["steps"]
     assert there.best.status == "stopped_early"

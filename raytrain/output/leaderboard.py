@@ -72,7 +72,7 @@ class Leaderboard:
         bars = [
             Text.assemble(f"trial {int(status.run):<3} ", bar(status))
             for status in self.statuses()
-            if int(status.run) in running
+            if status.phase != "idle" and int(status.run) in running
         ]
         table = standings(trials, self._config, _ROWS)
         title = Text.assemble((self._config.name or "", "bold"), facts)

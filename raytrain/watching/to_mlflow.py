@@ -1,5 +1,6 @@
 """MLflow: a run for each run, and a parent for a sweep's trials."""
 
+import os
 import re
 import time
 from collections.abc import Mapping
@@ -22,8 +23,9 @@ _STATES = {"unfinished": "KILLED", "diverged": "FAILED", "failed": "FAILED"}
 class Mlflow(Tracker):
     name = "mlflow"
 
-    def __init__(self, project: str, sweep: Folder | None) -> None:
-        self._project, self._sweep = project, sweep
+    def __init__(self, project: str | None, sweep: Folder | None) -> None:
+        self._project = project or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "raytrain"
+        self._sweep = sweep
         self._client: Any = None
         self._parent: str | None = None
         self._ids: dict[str, str] = {}

@@ -1,5 +1,6 @@
 """Weights & Biases: a run for each run, and a group for a sweep's trials."""
 
+import os
 import secrets
 from typing import Any
 
@@ -24,8 +25,9 @@ _ONLY_WHAT_IS_SENT: dict[str, Any] = {
 class Wandb(Tracker):
     name = "wandb"
 
-    def __init__(self, project: str, sweep: Folder | None) -> None:
-        self._project, self._group = project, sweep.name if sweep else None
+    def __init__(self, project: str | None, sweep: Folder | None) -> None:
+        self._project = project or os.environ.get("WANDB_PROJECT") or "raytrain"
+        self._group = sweep.name if sweep else None
         self._runs: dict[str, Any] = {}
 
     def open(self, run: Run, began_at: int) -> int:
