@@ -94,14 +94,13 @@ def _claim(task: Task, config: Config, folder: "Folder") -> int:
     from raytrain.initial import initial_weights
     from raytrain.store.manifests import committed_steps
     from raytrain.store.provenance import provenance_of
-    from raytrain.store.record import RUN, TRACKERS, claim, stored, update_record, write_record
+    from raytrain.store.record import RUN, TRACKERS, claim, stored, write_record
 
     record, done = claim(folder, RUN), committed_steps(folder)
     if record and done:
         check_continuation(folder, record, done[0], identity_of(task), config)
-        update_record(
-            folder, RUN, provenance=provenance_of(task, record.get("provenance"), done[0])
-        )
+        record["provenance"] = provenance_of(task, record.get("provenance"), done[0])
+        write_record(folder, RUN, **record)
         return done[0]
     if config.init_from:
         initial_weights(config.init_from)  # a wrong place is refused before Ray starts

@@ -72,7 +72,8 @@ def test_only_a_full_length_trial_wins(tune):
     sweep = tune(Fading(), trials=8, eval_every=10, **BOWL)
     assert sweep.best.step == 10
     assert min(sweep.trials["score"].to_pylist()) < sweep.best.score
-    assert [step for step in sweep.best.history["step"].to_pylist() if step != 10] == []
+    history = sweep.best.history.to_pylist()
+    assert {row["step"] for row in history if row["name"] != "train/epoch_loss"} == {10}
 
 
 def test_a_best_value_at_the_edge_is_pointed_out(tune, capsys):

@@ -31,7 +31,7 @@ from raytrain.errors import InputError
 from raytrain.output.log import Log
 from raytrain.store import trees
 from raytrain.store.folder import Folder
-from raytrain.store.record import RUN, stored, update_record
+from raytrain.store.record import rewrite_run_record, stored
 from raytrain.task import ContrastiveTask, defines
 
 PATIENCE = 25  # skipped steps in a row that end a run
@@ -91,7 +91,7 @@ class Training:
         self._group.barrier()  # every rank has read the folder before rank 0 changes it
         if self._leads:
             facts = {"config": stored(self.config), "lengths": bench.lengths}
-            update_record(folder, RUN, task=bench.identity, **facts)
+            rewrite_run_record(folder, task=bench.identity, **facts)
             states = live_states(self._task, self.learner, self._meter)
             self._recorder = Recorder(folder, self.log, self.config, states, resumed)
         if self.stopping.reason:

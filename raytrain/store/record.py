@@ -33,9 +33,10 @@ def write_record(folder: Folder, name: str, **fields: Any) -> None:
     folder.write_json(name, {"format": FORMAT, **fields})
 
 
-def update_record(folder: Folder, name: str, **fields: Any) -> None:
-    """Write these fields, and keep the others."""
-    write_record(folder, name, **(read_record(folder, name) or {}) | fields)
+def rewrite_run_record(folder: Folder, **fields: Any) -> None:
+    """For a worker. It keeps the provenance, which is the driver's to write."""
+    kept = {k: v for k, v in (read_record(folder, RUN) or {}).items() if k == "provenance"}
+    write_record(folder, RUN, **fields, **kept)
 
 
 def claim(folder: Folder, name: str) -> dict[str, Any] | None:
