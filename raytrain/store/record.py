@@ -11,6 +11,7 @@ FORMAT = 1
 RUN = "run.json"
 SWEEP = "sweep.json"
 BEST = "best.toml"
+TRACKERS = "trackers"
 
 
 def read_record(folder: Folder, name: str) -> Any:
@@ -30,6 +31,12 @@ def read_record(folder: Folder, name: str) -> Any:
 
 def write_record(folder: Folder, name: str, **fields: Any) -> None:
     folder.write_json(name, {"format": FORMAT, **fields})
+
+
+def rewrite_run_record(folder: Folder, **fields: Any) -> None:
+    """For a worker. It keeps the provenance, which is the driver's to write."""
+    kept = {k: v for k, v in (read_record(folder, RUN) or {}).items() if k == "provenance"}
+    write_record(folder, RUN, **fields, **kept)
 
 
 def claim(folder: Folder, name: str) -> dict[str, Any] | None:
