@@ -22,13 +22,14 @@ if TYPE_CHECKING:
     from raytrain.results import Run, Sweep, load
     from raytrain.sampling import sample
     from raytrain.tables.parquet import ParquetDataset
-    from raytrain.watching import Callback
+    from raytrain.watching import Callback, Evaluation
 
 __all__ = [
     "Callback",
     "Config",
     "ContrastiveTask",
     "DivergedError",
+    "Evaluation",
     "InputError",
     "ParquetDataset",
     "RaytrainError",
@@ -61,6 +62,7 @@ _LAZY = {
     "export": "exporting",
     "write_report": "report",
     "Callback": "watching",
+    "Evaluation": "watching",
     "Config": "config",
     "ParquetDataset": "tables.parquet",
     "Run": "results",

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from raytrain.config import Config, SweepConfig, overlay, split_settings, validate
-from raytrain.errors import DivergedError, InputError
+from raytrain.errors import DivergedError, InputError, StorageError
 from raytrain.recipe import (
     defaults_of,
     file_being_imported,
@@ -36,7 +36,7 @@ def fit(
     settings are the fields of `Config`; `**{"task.width": 128}` reaches the task's constructor.
     """
     callbacks = checked_callbacks(callbacks)
-    task, _, config = _read(task, settings)
+    task, _, config = read_request(task, settings)
 
     from raytrain.output.live import showing
     from raytrain.output.log import show
@@ -60,6 +60,7 @@ def fit(
                 train_on_ray(task, config, folder, rules, picture)
 
     run = Run(folder)
+    _report_on(run)
     if run.status == "diverged":
         raise DivergedError(
             f"{run.path} diverged: its gradients were not finite up to step {run.step}. Lower lr, "
@@ -78,14 +79,29 @@ def tune(
     callbacks = checked_callbacks(callbacks)
     own = {key: settings.pop(key) for key in SweepConfig.model_fields if key in settings}
     validate(SweepConfig, own)
-    task, given, config = _read(task, settings)
+    task, given, config = read_request(task, settings)
     usual = {k: v for k, v in defaults_of(task).items() if k in SweepConfig.model_fields}
 
     from raytrain.search.sweep import run_sweep
 
     config, folder = _locate(task, config)
     with _saying_how_to_continue(config):
-        return run_sweep(task, config, validate(SweepConfig, usual | own), given, folder, callbacks)
+        plan = validate(SweepConfig, usual | own)
+        sweep = run_sweep(task, config, plan, given, folder, callbacks)
+    _report_on(sweep)
+    return sweep
+
+
+def _report_on(result: "Run | Sweep") -> None:
+    from raytrain.report import write_hparams, write_report
+    from raytrain.results import Sweep
+
+    try:
+        write_report(result)
+        if isinstance(result, Sweep):
+            write_hparams(result)
+    except StorageError as error:  # the result itself is safe
+        print(f"Warning: no report was written. {error}", file=sys.stderr)
 
 
 def _claim(task: Task, config: Config, folder: "Folder") -> int:
@@ -125,7 +141,7 @@ def _saying_how_to_continue(config: Config) -> Iterator[None]:
         raise
 
 
-def _read(task: Any, settings: Mapping[str, Any]) -> tuple[Task, set[str], Config]:
+def read_request(task: Any, settings: Mapping[str, Any]) -> tuple[Task, set[str], Config]:
     """The task, the names of the settings that the user gave, and the checked settings."""
     if file := file_being_imported.get():
         raise InputError(

@@ -142,7 +142,7 @@ class Config(BaseModel):
         2, "How many of the newest to keep, or all. The best weights are kept besides."
     )
     init_from: str | None = _setting(
-        None, "A run, a sweep or a safetensors file whose best weights a new run starts from."
+        None, "A run, a sweep, or a safetensors or torch file whose weights a new run starts from."
     )
     minimize: str | None = _setting(None, "The deciding metric. Unset: the task's, else val/loss.")
     maximize: str | None = _setting(None, "The deciding metric, when higher is better.")

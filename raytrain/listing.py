@@ -1,7 +1,5 @@
 """`raytrain runs`: what a storage folder holds."""
 
-import contextlib
-import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,14 +12,13 @@ from raytrain.errors import InputError
 from raytrain.output.log import short
 from raytrain.recipe import lasting_place
 from raytrain.results import Run, Sweep
-from raytrain.store import holder
 from raytrain.store.folder import Folder
+from raytrain.store.holder import is_held
 from raytrain.store.manifests import committed_steps
 from raytrain.store.record import BEST, RUN, SWEEP, read_record
 from raytrain.store.trials import CONCLUDED, ranked
 
 _READERS = 16
-_MOST_CLOCK_SKEW = 3600.0
 
 
 class Entry(NamedTuple):
@@ -83,10 +80,7 @@ def _entry(folder: Folder) -> Entry | None:
         times = {info.base_name: info.mtime_ns / 1e9 for info in infos if info.is_file}
         changed = max(times.get(name, 0.0) for name in times if name.endswith((".json", ".txt")))
         entry = (_of_sweep if SWEEP in times else _of_run)(folder, changed)
-        holders = [name for name in times if name.startswith(holder._PREFIX)]
-        if any(_is_alive(folder, name, times[name]) for name in holders):
-            return entry._replace(state="running")
-        return entry
+        return entry._replace(state="running") if is_held(folder, times) else entry
     except Exception as error:  # a damaged record can be wrong in any way
         problem = (
             str(error) if isinstance(error, OSError) else f"its records are damaged: {error!r}"
@@ -112,8 +106,8 @@ def _of_sweep(folder: Folder, changed: float) -> Entry:
     elif trials and all(trial.status in ("failed", "diverged") for trial in trials):
         state = "failed" if any(trial.error for trial in trials) else "diverged"
     score = ""
-    if best := ranked(trials, sweep.config.sign):  # the trial knows the metric that was settled on
-        score = _score(sweep.run(best[0].number).config.metric, best[0].score)
+    if best := ranked(trials, sweep.config.sign):
+        score = _score(sweep.config.metric, best[0].score)
     task = read_record(folder, SWEEP)["task"]["class"]
     progress = f"{ended} trial{'' if ended == 1 else 's'} ended"
     return Entry(folder.name, changed, state, task, progress, score)
@@ -121,23 +115,6 @@ def _of_sweep(folder: Folder, changed: float) -> Entry:
 
 def _score(metric: str, value: float | None) -> str:
     return "" if value is None else f"{metric}={short(value)}"
-
-
-def _is_alive(folder: Folder, name: str, written: float) -> bool:
-    """A driver on this machine is looked up. Another is watched for its next heartbeat."""
-    first, machine = folder.read_if_there(name), holder._machine()
-    with contextlib.suppress(ValueError, TypeError, KeyError):
-        record = json.loads(first or b"")
-        if machine and record["machine"] == machine:
-            return holder._start_of(record["pid"]) == record["started"]
-    if time.time() - written > _MOST_CLOCK_SKEW:
-        return False
-    for _ in range(20):
-        time.sleep(holder._SECONDS_BETWEEN_BEATS / 10)
-        folder.names()  # a listing makes an NFS client drop what it has cached of the folder
-        if (now := folder.read_if_there(name)) != first:
-            return now is not None
-    return False
 
 
 def _plain(text: str) -> str:

@@ -144,13 +144,17 @@ class Sweep:
     """A sweep as it was when it was opened."""
 
     def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+        self.folder = folder
         self._record = read_record(folder, SWEEP)
         self.records = read_trials(folder)
         """Everything that the search knows about each trial."""
         self.path = str(folder)
         self.config = _config_at(folder, self._record)
         """The settings that the trials start from."""
+        # Left unset, the deciding metric depends on whether the trials found validation data.
+        trained = next((trial for trial in self.records if trial.steps), None)
+        if record := trained and read_record(trial_folder(folder, trained.number), RUN):
+            self.config = self.config.replace(minimize=record["config"]["minimize"])
         self.provenance: dict[str, Any] | None = self._record.get("provenance")
         """The versions of Python and the packages, and the git commit."""
 
@@ -166,7 +170,7 @@ class Sweep:
     @property
     def settings_path(self) -> str:
         """The file that `raytrain fit` trains the winner from, once the sweep has ended."""
-        return str(self._folder / BEST)
+        return str(self.folder / BEST)
 
     @property
     def schedule(self) -> list[dict[str, Any]]:
@@ -183,7 +187,7 @@ class Sweep:
 
     def run(self, trial: int) -> Run:
         """One trial's run, by the number in the `trial` column."""
-        folder = trial_folder(self._folder, trial)
+        folder = trial_folder(self.folder, trial)
         if not folder.exists(RUN):
             raise InputError(f"Trial {trial} of {self.path} has not trained.")
         return Run(folder)
@@ -194,7 +198,7 @@ class Sweep:
     def _row(self, trial: Trial) -> dict[str, Any]:
         settings = dict(trial.settings)
         if "warmup_share" in settings:
-            record = read_record(trial_folder(self._folder, trial.number), RUN)
+            record = read_record(trial_folder(self.folder, trial.number), RUN)
             settings["warmup_steps"] = record["config"]["warmup_steps"] if record else None
         return {"trial": trial.number, **settings} | {
             "ema_decay": trial.ema_decay,

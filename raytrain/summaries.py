@@ -5,22 +5,22 @@ import shlex
 from rich.console import Console
 
 from raytrain.output.leaderboard import standings
+from raytrain.report.writing import REPORT
 from raytrain.results import Run, Sweep
 from raytrain.store.trials import ranked
 
 
-def describe_run(run: Run) -> str:
+def describe_run(run: Run, whole: Sweep | None = None) -> str:
     if run.score is None:
-        headline = f"{run.config.metric} had no finite value, so there are no best weights."
-    else:
-        weights = "the live weights" if run.ema_decay is None else f"ema_decay={run.ema_decay}"
-        headline = (
-            f"Best {run.config.metric}: {run.score:.6g} at step {run.best_step}, with {weights}"
-        )
+        return f"{run.config.metric} had no finite value, so there are no best weights."
+    weights = "the live weights" if run.ema_decay is None else f"ema_decay={run.ema_decay}"
+    headline = f"Best {run.config.metric}: {run.score:.6g} at step {run.best_step}, with {weights}"
     if run.stop_reason:
         headline = f"Stopped early at step {run.step}: {run.stop_reason}.\n{headline}"
     return (
-        f"{headline}\nWeights: {run.weights_path}\nLoad them: raytrain.load({run.path!r}).weights()"
+        f"{headline}\nReport: {(whole or run).folder / REPORT}\n"
+        f"Weights: {run.weights_path}\nLoad them: raytrain.load({run.path!r}).weights()\n"
+        f"With any frozen and tied ones, as one file: raytrain export {shlex.quote(run.path)}"
     )
 
 
@@ -40,6 +40,6 @@ def describe_sweep(sweep: Sweep) -> str:
     settings["ema_decay"] = best.ema_decay
     words = " ".join(f"{name}={'none' if v is None else v}" for name, v in settings.items())
     return (
-        f"{table.get()}\nBest settings: {words}\n{describe_run(best)}\n"
+        f"{table.get()}\nBest settings: {words}\n{describe_run(best, sweep)}\n"
         f"Train it again: raytrain fit {shlex.quote(sweep.settings_path)}"
     )

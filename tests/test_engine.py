@@ -52,7 +52,9 @@ class OneWeight(raytrain.Task):
 
 def test_small_updates_move_a_bf16_weight(fit):
     start = torch.tensor(0.02).bfloat16().item()
-    run = fit(OneWeight(start, torch.bfloat16), steps=100, lr=2e-5, weight_decay=0, precision="auto")
+    run = fit(
+        OneWeight(start, torch.bfloat16), steps=100, lr=2e-5, weight_decay=0, precision="auto"
+    )
     assert run.weights("last")["weight"].item() == pytest.approx(start - 100 * 2e-5, rel=1e-4)
 
 

@@ -108,7 +108,7 @@ def test_a_run_is_interrupted_continued_and_pruned(fit, server, bucket, storage,
         "checkpoints/step-000000009",
     }
     tops = {name.partition("/")[0] for name in files}
-    records = {"run.json", "newest.json", "writer.json", "log.txt"}
+    records = {"run.json", "newest.json", "writer.json", "log.txt", "report.html"}
     assert tops == records | {"metrics", "tensorboard", "checkpoints", "weights"}
     assert b"Continuing from step 6" in files["log.txt"]
     weights = Folder(run.weights_path)

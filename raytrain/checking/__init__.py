@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from raytrain.api import _read
+from raytrain.api import read_request
 from raytrain.checking.findings import Findings
 from raytrain.config import SweepConfig, validate
 from raytrain.task import Task
@@ -16,7 +16,7 @@ def check(task: Task | type[Task] | str, **settings: Any) -> Findings:
     """
     of_sweep = {key: settings.pop(key) for key in SweepConfig.model_fields if key in settings}
     validate(SweepConfig, of_sweep)
-    task, _, config = _read(task, settings)
+    task, _, config = read_request(task, settings)
 
     from raytrain.checking.examination import examine
 

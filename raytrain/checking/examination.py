@@ -78,6 +78,7 @@ def _for_this_process(config: Config) -> Config:
         cpus_per_worker=config.cpus_per_worker and min(config.cpus_per_worker, os.cpu_count() or 1),
         compile=False,
         profile=False,
+        patience=None,
     )
 
 

@@ -1,5 +1,6 @@
 """Whether a name that was used before may be continued with these settings."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,10 +25,15 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any], prefix: str =
 
 def task_differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     # A constructor may gain or lose an argument between two sittings; the source's hash shows that.
-    shared = {key: now["settings"].get(key, value) for key, value in before["settings"].items()}
+    was = {key: _at_home(value) for key, value in before["settings"].items()}
+    shared = {key: _at_home(now["settings"].get(key, value)) for key, value in was.items()}
     return differences({"task": before["class"]}, {"task": now["class"]}) + differences(
-        before["settings"], shared, "task."
+        was, shared, "task."
     )
+
+
+def _at_home(value: Any) -> Any:
+    return os.path.expanduser(value) if isinstance(value, str) else value
 
 
 def refuse_if_any(folder: Folder, changes: list[str]) -> None:

@@ -11,7 +11,7 @@ from raytrain.config import Config
 from raytrain.errors import DamagedError
 from raytrain.report.charts import STRETCHES, thinned
 from raytrain.report.markup import exact
-from raytrain.report.stored import NO_CURVE, ByDecay, Curve, folder_of, for_each, read_curves
+from raytrain.report.stored import NO_CURVE, ByDecay, Curve, for_each, read_curves
 from raytrain.results import Sweep
 from raytrain.store.trials import Trial, ranked, trial_folder
 
@@ -50,7 +50,7 @@ class Comparison(NamedTuple):
 
 def read_entries(sweep: Sweep, config: Config) -> list[Entry]:
     """Best first, which means those that have come furthest first."""
-    folder = folder_of(sweep)
+    folder = sweep.folder
     winner = next(iter(ranked(sweep.records, config.sign)), None)
     stretches = min(STRETCHES, max(8, _STRETCHES_IN_ALL // max(1, len(sweep.records))))
     first_stop = _first_stop(sweep.records)

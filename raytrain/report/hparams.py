@@ -15,7 +15,7 @@ from raytrain.credentials import public
 from raytrain.output.events import FILE_VERSION, FOLDER, PREFIX, field, framed
 from raytrain.report.markup import exact
 from raytrain.report.scales import is_number
-from raytrain.report.stored import folder_of, for_each, settled_config
+from raytrain.report.stored import for_each
 from raytrain.results import Sweep
 from raytrain.store.trials import CONCLUDED, Trial, trial_folder
 
@@ -25,7 +25,7 @@ _SUCCESS, _FAILURE = 1, 2
 
 def write_hparams(sweep: Sweep) -> None:
     """Record each trial's settings, status and score. A later call replaces them."""
-    folder, score_name = folder_of(sweep), f"best/{settled_config(sweep).metric}"
+    folder, score_name = sweep.folder, f"best/{sweep.config.metric}"
     trials = [trial for trial in sweep.records if trial.steps or trial.status == "failed"]
     rows = {
         trial: trial.settings | {"best_ema_decay": trial.ema_decay or 0.0, "status": trial.status}

@@ -9,14 +9,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from raytrain.config import Config
 from raytrain.output import events
-from raytrain.output.log import LOG
-from raytrain.results import Run, Sweep
 from raytrain.store.folder import Folder
 from raytrain.store.history import read_history
-from raytrain.store.record import RUN, read_record
-from raytrain.store.trials import trial_folder
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -40,17 +35,6 @@ class Curve(NamedTuple):
 NO_CURVE = Curve(np.zeros(0, int), np.zeros(0))
 ByDecay = dict[float | None, Curve]
 """One metric of the live weights, under None, and of each average."""
-
-
-def folder_of(found: Run | Sweep) -> Folder:
-    return found.folder if isinstance(found, Run) else found._folder
-
-
-def settled_config(sweep: Sweep) -> Config:
-    """Left unset, the deciding metric depends on whether the trials found validation data."""
-    trained = next((trial for trial in sweep.records if trial.steps), None)
-    record = trained and read_record(trial_folder(folder_of(sweep), trained.number), RUN)
-    return sweep.config.replace(minimize=record["config"]["minimize"]) if record else sweep.config
 
 
 def for_each(folder: Folder, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
@@ -85,7 +69,7 @@ def read_curves(folder: Folder, only: Iterable[str] | None = None) -> dict[str, 
 
 def read_log(folder: Folder) -> list[tuple[str, str]]:
     """The time and the text of each message."""
-    parts = [name for name in folder.names() if name == LOG or re.fullmatch(r"log_\d+\.txt", name)]
+    parts = [name for name in folder.names() if re.fullmatch(r"log(_\d+)?\.txt", name)]
     text = b"".join(for_each(folder, folder.read, parts)).decode(errors="replace")
     _, *cut = re.split(r"^(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)  ", text, flags=re.MULTILINE)
     return [(time, message.rstrip()) for time, message in zip(cut[::2], cut[1::2], strict=True)]

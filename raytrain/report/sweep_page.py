@@ -20,7 +20,7 @@ from raytrain.report.markup import (
     warning,
     weights_name,
 )
-from raytrain.report.stored import folder_of, read_log, settled_config
+from raytrain.report.stored import read_log
 from raytrain.report.sweep_charts import SweepCharts, what_mattered
 from raytrain.results import Sweep
 from raytrain.store.record import BEST, SWEEP, read_record
@@ -32,7 +32,7 @@ _POPULATION_BASED = ("pbt", "PopulationBasedTraining", "PB2")
 
 
 def sweep_page(sweep: Sweep) -> str:
-    folder, config = folder_of(sweep), settled_config(sweep)
+    folder, config = sweep.folder, sweep.config
     record, entries = read_record(folder, SWEEP), read_entries(sweep, config)
     search = record["search"]
     winner = next((entry.trial for entry in entries if entry.outcome == "winner"), None)
@@ -80,7 +80,7 @@ def _facts(metric: str, winner: Trial | None) -> dict[str, str]:
 def _winner(sweep: Sweep, winner: Trial | None, inherits: bool) -> list[Html]:
     if winner is None:
         return [warning("There is none: no trial has run to its end with a finite score.")]
-    folder = folder_of(sweep)
+    folder = sweep.folder
     settings = (folder.read_if_there(BEST) or b"").decode(errors="replace")
     # A sweep that was extended, and has not ended again, still has its earlier winner's file.
     if settings.startswith(f"# Trial {winner.number}:"):

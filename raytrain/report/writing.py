@@ -4,7 +4,6 @@ import os
 
 from raytrain.errors import InputError
 from raytrain.report.run_page import run_page
-from raytrain.report.stored import folder_of
 from raytrain.report.sweep_page import sweep_page
 from raytrain.results import Run, Sweep, load
 from raytrain.store.folder import Folder
@@ -20,7 +19,7 @@ def write_report(
     The default is `report.html` in its own folder, the only file that is ever replaced.
     """
     found = run if isinstance(run, Run | Sweep) else load(run)
-    own = folder_of(found) / REPORT
+    own = found.folder / REPORT
     file = own if out is None else _file_at(os.fspath(out))
     if str(file) != str(own):
         file.parent.probe()

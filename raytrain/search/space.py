@@ -22,11 +22,15 @@ _KINDS = ("uniform", "log_uniform", "integer", "log_integer", "around", "choice"
 # Where the search starts if the user gives them; any other given setting is left out of it.
 _STARTING_POINTS = {"lr", "warmup_steps", "warmup_share"}
 # One pool of workers and one deciding metric serve the whole sweep.
-_SHARED = {"workers", "gpus_per_worker", "cpus_per_worker", "gpu_type", "max_failures"} | {
+_SHARED = {
+    *("workers", "gpus_per_worker", "cpus_per_worker", "gpu_type", "max_failures"),
     "name",
     "storage",
     "minimize",
     "maximize",
+    "progress",
+    "trackers",
+    "project",
 }
 
 

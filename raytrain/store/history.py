@@ -31,7 +31,9 @@ def _read(folder: Folder, segment: str) -> pa.Table:
 
 
 def read_history(folder: Folder) -> pa.Table:
-    return pa.concat_tables([SCHEMA.empty_table(), *(_read(folder, s) for s in _segments(folder))])
+    return pa.concat_tables(
+        [pa.Table.from_batches([], SCHEMA), *(_read(folder, s) for s in _segments(folder))]
+    )
 
 
 def read_steps(folder: Folder, after: int) -> dict[int, dict[str, float]]:

@@ -14,7 +14,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from raytrain.store.folder import Folder
 _PREFIX = ".holder-"
 _SECONDS_BETWEEN_BEATS = 3.0
 _BEATS_MISSED_BY_THE_DEAD = 5
+_MOST_CLOCK_SKEW = 3600.0
 _held_here: set[str] = set()
 
 
@@ -46,6 +47,18 @@ def held(folder: Folder, say: Callable[[str], None]) -> Iterator[None]:
             f"This process no longer holds {folder}: the folder was deleted, or another process "
             "took it over while this one was suspended or cut off."
         )
+
+
+def is_held(folder: Folder, written: Mapping[str, float]) -> bool:
+    """Whether a driver is at work in it. `written` says when each of its files last changed."""
+    for name in (name for name in written if name.startswith(_PREFIX)):
+        first = folder.read_if_there(name) or b""
+        alive = _is_alive_here(name, _parsed(first))
+        if alive is None and time.time() - written[name] < _MOST_CLOCK_SKEW:
+            alive = _is_beating(folder, name, first, beats=2)
+        if alive:
+            return True
+    return False
 
 
 class _Holder:
@@ -101,16 +114,14 @@ class _Holder:
             first = self._folder.read_if_there(name)
             if first is None:
                 continue
-            record: dict[str, Any] = {}
-            with contextlib.suppress(ValueError, TypeError):  # a power cut can leave it empty
-                record = dict(json.loads(first))
+            record = _parsed(first)
             who = f"process {record.get('pid', '?')} on {record.get('host', '?')}"
-            if not _machine() or record.get("machine") != _machine():
-                alive = self._is_beating(name, first, who)
-            elif record["pid"] == os.getpid():
-                alive = name in _held_here
-            else:
-                alive = _start_of(record["pid"]) == record["started"]
+            if (alive := _is_alive_here(name, record)) is None:
+                seconds = _BEATS_MISSED_BY_THE_DEAD * _SECONDS_BETWEEN_BEATS
+                self._say(
+                    f"Waiting up to {seconds:g} s to see whether {who} still uses {self._folder}\n"
+                )
+                alive = _is_beating(self._folder, name, first, _BEATS_MISSED_BY_THE_DEAD)
             if alive:
                 raise InputError(
                     f"{self._folder} is in use by {who}, since {record.get('since')}. "
@@ -118,16 +129,6 @@ class _Holder:
                 )
             self._ousted.add(name)
             self._folder.delete(name)
-
-    def _is_beating(self, name: str, first: bytes, who: str) -> bool:
-        seconds = _BEATS_MISSED_BY_THE_DEAD * _SECONDS_BETWEEN_BEATS
-        self._say(f"Waiting up to {seconds:g} s to see whether {who} still uses {self._folder}\n")
-        for _ in range(4 * _BEATS_MISSED_BY_THE_DEAD):
-            time.sleep(_SECONDS_BETWEEN_BEATS / 4)
-            self._holders()  # a listing makes an NFS client drop what it has cached of the folder
-            if (now := self._folder.read_if_there(name)) != first:
-                return now is not None
-        return False
 
     def _keep_alive(self) -> None:
         while not self._ending.wait(_SECONDS_BETWEEN_BEATS):
@@ -141,6 +142,31 @@ class _Holder:
                 self._beat()
                 for name in holders & self._ousted:  # a write that was under way brought it back
                     self._folder.delete(name)
+
+
+def _parsed(content: bytes) -> dict[str, Any]:
+    try:
+        return dict(json.loads(content))
+    except (ValueError, TypeError):  # a power cut can leave it empty
+        return {}
+
+
+def _is_alive_here(name: str, record: Mapping[str, Any]) -> bool | None:
+    """None for a process of another machine."""
+    if not _machine() or record.get("machine") != _machine():
+        return None
+    if record["pid"] == os.getpid():
+        return name in _held_here
+    return _start_of(record["pid"]) == record["started"]
+
+
+def _is_beating(folder: Folder, name: str, first: bytes, beats: int) -> bool:
+    for _ in range(4 * beats):
+        time.sleep(_SECONDS_BETWEEN_BEATS / 4)
+        folder.names()  # a listing makes an NFS client drop what it has cached of the folder
+        if (now := folder.read_if_there(name)) != first:
+            return now is not None
+    return False
 
 
 def _machine() -> str | None:
