@@ -1,7 +1,15 @@
 """What is recorded when."""
 
+import itertools
+
 import pytest
 from toys import InOrder, Regression, assert_same_run, plain_torch, series
+
+from raytrain.engine.group import Group
+from raytrain.engine.losses import Terms
+from raytrain.engine.meter import Meter
+from raytrain.engine.step import Outcome
+from raytrain.engine.stream import Stream
 
 SETTINGS = {"batch_size": 12, "lr": 0.02, "log_every": 5, "eval_every": 5}
 
@@ -24,6 +32,19 @@ def test_epochs_of_uneven_length_are_counted_across_a_pause(fit):
     assert series(whole, "train/epoch") == [(5, 3.0), (10, 5.5)]
     fit(Growing(), steps=5, name="run", **SETTINGS)
     assert_same_run(fit(Growing(), steps=10, name="run", **SETTINGS), whole)
+
+
+def test_a_rank_that_gets_no_batch_counts_the_epochs_too():
+    stream = Stream(InOrder(), range(40), seed=0, lengths=None)
+    assert list(itertools.islice(stream.epochs(1, 30), 3)) == [1.5, 2.25, 3.0]
+
+
+def test_a_checkpoint_that_has_no_epoch_gives_no_mean_of_half_of_one():
+    meter = Meter(Group())
+    meter.load_state_dict({k: v for k, v in meter.state_dict().items() if "epoch" not in k})
+    for loss, epochs in enumerate([2.25, 2.5, 3.0, 3.5, 4.0]):
+        meter.add(Outcome([(0, Terms({"loss": float(loss)}, 1))], 1.0), epochs)
+    assert meter.collect(10) == {15: {"train/epoch_loss": 3.5}}
 
 
 class Figured(Regression):

@@ -46,7 +46,8 @@ class Meter:
         ended = {}
         for index, (outcome, epochs) in enumerate(waiting):
             self._count(by_step[index], norms[index], reached=outcome.norm is not None)
-            if int(epochs or 0) > int(self._epochs or 0):
+            place_known = self._epochs is not None or self._epoch is not None
+            if place_known and int(epochs or 0) > int(self._epochs or 0):
                 if self._epoch and self._epoch.sums:
                     loss = self._epoch.means()["loss"]
                     ended[first_step + index + 1] = {"train/epoch_loss": loss}

@@ -84,14 +84,16 @@ class Stream:
 
     def epochs(self, start: int, batch_size: int) -> Iterator[float]:
         """The epochs done after each step from `start` on. Ask once that step has had its batch."""
-        epoch = begins = 0
+        epoch, begins, size = -1, 0, 0
         for position in itertools.count((start + 1) * batch_size, batch_size):
             if not self._own_order:
                 yield position / len(self._dataset)
                 continue
-            while position > begins + self._order_sizes[epoch]:
-                epoch, begins = epoch + 1, begins + self._order_sizes[epoch]
-            yield epoch + (position - begins) / self._order_sizes[epoch]
+            while position > begins + size:
+                epoch, begins = epoch + 1, begins + size
+                # A rank that has no micro-batch has not asked for the order.
+                size = self._order_sizes.get(epoch) or len(self._order(epoch, begins // batch_size))
+            yield epoch + (position - begins) / size
 
     def pieces(self, config: Config, start: int, rank: int, workers: int) -> Iterator[Piece]:
         """One rank's micro-batches for the rest of the run."""
