@@ -161,6 +161,30 @@ def test_only_earlier_micro_batches_run_twice_and_that_leaves_no_trace(
     assert run.task_state() == {"seen": BATCH}
 
 
+def test_a_second_pass_sees_the_state_that_the_first_saw(fit):
+    class Drifting(Pairs):
+        gain = 1.0
+
+        def encode(self, model, batch):
+            encoded = super().encode(model, batch)
+            return encoded | {"keys": encoded["keys"] * self.gain}
+
+        def contrast(self, model, encoded):
+            self.gain *= 1.005
+            return super().contrast(model, encoded)
+
+        def state_dict(self):
+            return {"gain": self.gain}
+
+        def load_state_dict(self, state):
+            self.gain = state["gain"]
+
+    settings = {"steps": 2, "batch_size": BATCH, "lr": 1.0, "check_split": False}
+    whole, split = (fit(Drifting(), micro_batch_size=size, **settings) for size in (None, 3))
+    torch.testing.assert_close(split.weights("last"), whole.weights("last"), rtol=1e-9, atol=1e-11)
+    assert split.task_state() == whole.task_state()
+
+
 class OwnNoise(Pairs):
     def setup(self):
         self.generator = torch.Generator()

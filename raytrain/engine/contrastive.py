@@ -5,6 +5,7 @@ as the encodings, and carry that gradient through each micro-batch's encoder in 
 """
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -63,6 +64,8 @@ class ContrastiveLearner(Learner):
     def step(self, step: int, batches: Iterator[tuple[Piece, Any]]) -> Outcome:
         self._task.step = step
         self.buffers.remember()
+        replays_state = self._share > 1 and changes_in_training(self._task)
+        state = copy.deepcopy(self._task.state_dict()) if replays_state else {}
         passes = [self._first_pass(step, *loaded) for loaded in self._micro_batches(batches)]
         terms, gradients = self._contrasted(step, passes)
 
@@ -73,7 +76,7 @@ class ContrastiveLearner(Learner):
         for last in passes[-1:]:
             self._carry_back(last.encoded, gradients[last.piece.number], final=not earlier)
         if earlier:
-            with self._replaying():
+            with self._replaying(state):
                 for one in earlier:
                     encoded = self._second_pass(step, one)
                     self._carry_back(encoded, gradients[one.piece.number], one is earlier[-1])
@@ -144,12 +147,14 @@ class ContrastiveLearner(Learner):
             total.backward()
 
     @contextlib.contextmanager
-    def _replaying(self) -> Iterator[None]:
-        """The second passes see the buffers that the first ones saw, and leave no trace."""
+    def _replaying(self, state: dict[str, Any]) -> Iterator[None]:
+        """The second passes see the buffers and `state` that the first saw, and leave no trace."""
         self._after_first_passes.remember()
         self.buffers.restore()
         changes = changes_in_training(self._task)
         with state_kept(self._task) if changes else contextlib.nullcontext():
+            if state:
+                self._task.load_state_dict(state)
             yield
         self._after_first_passes.restore()
 
