@@ -100,8 +100,9 @@ def _report_on(result: "Run | Sweep") -> None:
         write_report(result)
         if isinstance(result, Sweep):
             write_hparams(result)
-    except StorageError as error:  # the result itself is safe
-        print(f"Warning: no report was written. {error}", file=sys.stderr)
+    except Exception as error:  # the result itself is safe, and its caller must get it
+        reason = error if isinstance(error, StorageError) else repr(error)
+        print(f"Warning: no report was written. {reason}", file=sys.stderr)
 
 
 def _claim(task: Task, config: Config, folder: "Folder") -> int:

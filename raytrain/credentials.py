@@ -1,4 +1,4 @@
-"""Finding the credentials in URIs, so that they are neither shown nor stored."""
+"""Finding credentials: those in URIs are neither shown nor stored, and no others are shared."""
 
 import re
 from typing import Any
@@ -12,6 +12,9 @@ _SECRET_PARAMETERS = re.compile(
     r"([?&])(?:(?:key|sig|[\w.-]*(?:secret|token|password|signature|credentials?"
     r"|(?:access|account|api|secret)[_-]?key(?:[_-]?id)?))=[^&\s'\"]*(&?))+",
     re.IGNORECASE,
+)
+_SECRET_NAME = re.compile(
+    r"secret|passw|credential|token$|(api|access|private)_?key", re.IGNORECASE
 )
 
 
@@ -30,6 +33,15 @@ def public_values(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [public_values(item) for item in value]
     return public(value) if isinstance(value, str) else value
+
+
+def masked(value: Any, name: str = "") -> Any:
+    """A piece of JSON without the strings whose names say that they are secrets."""
+    if isinstance(value, dict):
+        return {key: masked(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [masked(item, name) for item in value]
+    return "***" if isinstance(value, str) and _SECRET_NAME.search(name) else value
 
 
 def escaped(uri: str) -> str:

@@ -301,6 +301,26 @@ def test_a_sweep_shows_every_trial_where_it_belongs(tune):
     assert "raytrain fit" not in report(sweep).text
 
 
+def test_a_trial_that_stopped_early_says_so_and_no_page_shows_a_secret(tune):
+    class Private(Regression):
+        def __init__(self, hub_token: str = ""):
+            super().__init__()
+
+    settings = {"steps": 20, "patience": 1, "min_improvement": 9, "warmup_steps": 0}
+    sweep = tune(Private("hunter2"), space={"lr": {"grid": [0.01]}}, **settings)
+    for page in (report(sweep.best), report(sweep)):
+        assert "hub_token" in page.text
+        assert "hunter2" not in page.source
+    assert page.rows("Trials")[0][-1] == "finished early"
+    assert "at step 4" not in str(page.rows("Log"))
+
+
+def test_a_report_that_fails_does_not_cost_the_run(fit, monkeypatch, capsys):
+    monkeypatch.setattr("raytrain.report.writing.run_page", lambda run: 1 / 0)
+    assert fit(Regression(), steps=1).status == "finished"
+    assert "no report was written" in capsys.readouterr().err
+
+
 def test_a_sweep_of_one_trial_without_validation(tune):
     page = report(tune(Unvalidated(), steps=4, trials=1))
     assert "val/loss" not in page.text

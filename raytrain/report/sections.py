@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from raytrain.credentials import masked
 from raytrain.report.markup import Html, card, folded, grid, pairs, section, table, tag, warning
 from raytrain.report.stored import read_previews
 from raytrain.store.folder import Folder
@@ -13,7 +14,7 @@ _MOST_PREVIEW_STEPS = 5
 _MOST_PREVIEW_BYTES = 4 * 2**20
 _MOST_MESSAGES = 200
 _OFF_IF_NONE = ("clip_norm", "ema_decay")  # for the others, none means unset
-_PROGRESS = re.compile(r"step \d+/\d+|trial \d+ \w+ at step \d+")
+_PROGRESS = re.compile(r"step \d+/\d+|trial \d+ [a-z ]+ at step \d+")
 
 
 def previews(title: str, folder: Folder) -> Html | None:
@@ -56,7 +57,7 @@ def messages(log: Sequence[tuple[str, str]]) -> Html | None:
 def settings(record: Mapping[str, Any], *more: Html | None) -> Html | None:
     given = {k: v for k, v in record["config"].items() if v is not None or k in _OFF_IF_NONE}
     task = {key: record["task"].get(key) for key in ("class", "reference")}
-    task |= {"task": record["task"]["settings"], "examples": record.get("lengths")}
+    task |= {"task": masked(record["task"]["settings"]), "examples": record.get("lengths")}
     provenance = (record.get("provenance") or {}).items()
     cards = (
         pairs("Run", given),

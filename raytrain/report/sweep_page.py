@@ -4,6 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Sequence
 
+from raytrain.credentials import masked
 from raytrain.report import sections
 from raytrain.report.entries import Comparison, Entry, comparisons, read_entries
 from raytrain.report.markup import (
@@ -50,18 +51,21 @@ def sweep_page(sweep: Sweep) -> str:
     counts = Counter(entry.trial.status for entry in entries)
     states = ", ".join(f"{count:,} {status}" for status, count in counts.items()) or "no trials"
     main = [charts.landscape(compared[0]), charts.scores(), charts.decays()]
+    has_secrets = masked(record["task"]["settings"]) != record["task"]["settings"]
     return page(
         folder.name,
         f"Sweep of {record['task']['class']} · {states}",
         _facts(config.metric, winner),
         sections.unreadable([entry.damage for entry in entries if entry.damage]),
         section("Search", grid([*main, card("Which setting mattered", mattered)], "wide")),
-        section("The winner", _winner(sweep, winner, inherits)),
+        section("The winner", _winner(sweep, winner, inherits, has_secrets)),
         section("In detail", grid([*charts.by_setting(), charts.losses()])),
         winner and sections.previews("The winner's previews", trial_folder(folder, winner.number)),
         section("Trials", _trials(entries, config.metric), _errors(entries)),
         sections.messages(read_log(folder)),
-        sections.settings(record, pairs("Search", {k: exact(v) for k, v in search.items()})),
+        sections.settings(
+            record, pairs("Search", {k: exact(v) for k, v in masked(search).items()})
+        ),
     )
 
 
@@ -77,7 +81,7 @@ def _facts(metric: str, winner: Trial | None) -> dict[str, str]:
     )
 
 
-def _winner(sweep: Sweep, winner: Trial | None, inherits: bool) -> list[Html]:
+def _winner(sweep: Sweep, winner: Trial | None, inherits: bool, has_secrets: bool) -> list[Html]:
     if winner is None:
         return [warning("There is none: no trial has run to its end with a finite score.")]
     folder = sweep.folder
@@ -90,8 +94,8 @@ def _winner(sweep: Sweep, winner: Trial | None, inherits: bool) -> list[Html]:
         parts = [
             tag("p", last if changed else "Train it again:"),
             tag("pre", f"raytrain fit {shlex.quote(sweep.settings_path)}", class_="command"),
-            folded(BEST, tag("pre", settings)),
         ]
+        parts += [] if has_secrets else [folded(BEST, tag("pre", settings))]
     else:
         parts = [warning(f"Trial {winner.number} leads. {BEST} is written when the sweep ends.")]
     if winner.schedule:
@@ -117,7 +121,7 @@ def _trials(entries: Sequence[Entry], metric: str) -> Html | None:
             "-" if t.score is None else weights_name(t.ema_decay),
             f"{t.steps:,}",
             "-" if t.score is None else f"{t.score:.6g}",
-            t.status,
+            t.state,
         )
         for t in trials
     )

@@ -1,17 +1,15 @@
 """The receivers of a stored run's metrics: a user's callback, or a tracker."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from raytrain.credentials import masked
 from raytrain.results import Run, Sweep
 from raytrain.store.folder import Folder
 from raytrain.store.record import TRACKERS, stored
 from raytrain.watching.callback import Callback
 
 Steps = Mapping[int, Mapping[str, float]]
-
-_SECRET = re.compile(r"secret|passw|credential|token$|(api|access|private)_?key", re.IGNORECASE)
 
 
 class Listener(Protocol):
@@ -77,7 +75,7 @@ class Tracker:
 def settings_of(run: Run) -> dict[str, Any]:
     """What a tracker may show. Stored URIs have lost their credentials already."""
     of_task = {f"task.{name}": value for name, value in run.task_settings.items()}
-    return _masked(stored(run.config) | {"task": run.task_identity["class"]} | of_task)
+    return masked(stored(run.config) | {"task": run.task_identity["class"]} | of_task)
 
 
 def origin_of(found: Run | Sweep) -> dict[str, Any]:
@@ -88,11 +86,3 @@ def origin_of(found: Run | Sweep) -> dict[str, Any]:
 def outcome_of(run: Run, status: str) -> dict[str, Any]:
     best = {"score": run.score, "best_step": run.best_step, "best_ema_decay": run.ema_decay}
     return {"status": status} | best
-
-
-def _masked(value: Any, name: str = "") -> Any:
-    if isinstance(value, dict):
-        return {key: _masked(item, key) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_masked(item, name) for item in value]
-    return "***" if isinstance(value, str) and _SECRET.search(name) else value
