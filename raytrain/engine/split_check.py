@@ -1,5 +1,6 @@
 """Noticing a loss whose value depends on how its batch is split."""
 
+import contextlib
 import copy
 import math
 import random
@@ -56,6 +57,8 @@ def split_dependence(
     """
     if any(_always_uses_batch_statistics(module) for module in model.modules()):
         return None
+    if isinstance(bench.task, ContrastiveTask):  # a low temperature would magnify the rounding
+        autocast = contextlib.nullcontext
     indices = np.arange(_EXAMPLES)
     # Each example alone, but twice over: a batch of one breaks code that squeezes.
     parts = list(
