@@ -76,7 +76,7 @@ def predict(
     if file.parent.exists(file.name):
         raise InputError(f"{file} is there already. Delete it, or give another out.")
     task, config = _prepare(found, task, settings)
-    if not defines(task, "predict"):
+    if not (defines(task, "predict") or defines(task, "evaluate")):
         raise InputError(f"{type(task).__name__} needs a predict() method for this.")
     file.parent.write(f".{stamp}")  # fail now, not after the work
     file.parent.delete(f".{stamp}")

@@ -109,7 +109,8 @@ class Evaluator:
     def predictions(self) -> dict[str, list[Any]]:
         """Each set's, in its order. Only rank 0 gets any."""
         with eval_mode(self._learner.model), self._weights(None):
-            return {s.name: self._predict(s, self._load(s, False)) for s in self._bench.validation}
+            predict = self._predict if defines(self._task, "predict") else self._evaluated_rows
+            return {s.name: predict(s, self._load(s, False)) for s in self._bench.validation}
 
     def previews(self, source: BaseSource, decay: float | None) -> dict[str, Any]:
         """The task's pictures and text for the source's first batch."""
@@ -185,14 +186,32 @@ class Evaluator:
 
     def _figures(self, source: BaseSource, loaded: Batches) -> dict[str, float]:
         task, group = self._task, self._group
-        seed_all(derive(self._config.seed, "figures", source.name), group.device)
         if defines(task, "evaluate"):
-            batches = (batch for _, batch in self._seeded(source, loaded, "predict"))
-            figures = task.evaluate(self._learner.model, batches)
+            figures, _ = self._evaluate(source, loaded)
             return group.share(_numbers(figures, "evaluate") if group.rank == 0 else None)
+        seed_all(derive(self._config.seed, "figures", source.name), group.device)
         predictions = self._predict(source, loaded)
         seed_all(derive(self._config.seed, "metrics", source.name), group.device)
         return group.share(None if group.rank else _numbers(task.metrics(predictions), "metrics"))
+
+    def _evaluate(self, source: BaseSource, loaded: Batches) -> tuple[Any, Any]:
+        """The figures from the task's `evaluate`, and the predictions among them or None."""
+        seed_all(derive(self._config.seed, "figures", source.name), self._group.device)
+        batches = (batch for _, batch in self._seeded(source, loaded, "predict"))
+        output = self._task.evaluate(self._learner.model, batches)
+        rows = output.get("predictions") if isinstance(output, Mapping) else None
+        if not isinstance(rows, list | Iterator):
+            return output, None
+        return {name: value for name, value in output.items() if name != "predictions"}, rows
+
+    def _evaluated_rows(self, source: BaseSource, loaded: Batches) -> list[Any]:
+        _, rows = self._evaluate(source, loaded)
+        if self._group.share(rows is None):
+            raise InputError(
+                f"{type(self._task).__name__} needs a predict() method for this, or an evaluate() "
+                "that returns a list under 'predictions'."
+            )
+        return [] if self._group.rank else list(rows)
 
     def _predict(self, source: BaseSource, loaded: Batches) -> list[Any]:
         predict, model = self._task.predict, self._learner.model

@@ -18,6 +18,7 @@ from raytrain.tasks.images.formats import Listing
 from raytrain.tasks.images.grid import image_grid
 from raytrain.tasks.images.layouts import list_split
 from raytrain.tasks.images.models import IGNORED, Prefixed
+from raytrain.tasks.learned import LearnsFromData
 from raytrain.tasks.vocabulary import learn_vocabulary, tokenizer_for
 
 Count = Annotated[int, Field(ge=1)]
@@ -30,11 +31,10 @@ _PRETRAINED_ENCODER_LR = 2e-6
 _PREVIEWED = 8
 
 
-class ImageTask(raytrain.Task):
+class ImageTask(LearnsFromData):
     """docs/images.md describes the settings."""
 
     defaults: ClassVar = {"lr": 8e-4, "warmup_steps": 100, "batch_size": 256, "space": "images"}
-    constant_state = True
     training_only = ("val_batches",)
 
     def __init__(
@@ -51,7 +51,8 @@ class ImageTask(raytrain.Task):
         image_column: str | None = None,
         text_column: str | None = "text",
     ) -> None:
-        self.data, self.image_column, self.text_column = data, image_column, text_column
+        super().__init__(data)
+        self.image_column, self.text_column = image_column, text_column
         self.language_name = model or _LANGUAGE_MODEL
         self.encoder_name = encoder or (SMALL if model == SMALL else _ENCODER)
         small = self.encoder_name == SMALL
@@ -59,7 +60,6 @@ class ImageTask(raytrain.Task):
         self.image_size = image_size or (32 if small else 224)
         self.prefix_length, self.adapter_width = prefix_length, adapter_width
         self.blind, self.val_batches = blind, val_batches
-        self._learned: dict[str, Any] = {}
         require(type(self).__name__, "PIL")
         if not small or self.language_name != SMALL:
             require("A pretrained model", "transformers")
@@ -159,28 +159,8 @@ class ImageTask(raytrain.Task):
         return {"images": image_grid(batch.images, notes), "predictions": "\n".join(lines)}
 
     @property
-    def learned(self) -> dict[str, Any]:
-        """What `learn` gave. The training split is read only if no state has been loaded."""
-        if not self._learned:
-            self.dataset("train")
-        return self._learned
-
-    @property
     def uses_text(self) -> bool:
         return self.learned["text"]
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(self._learned)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        known = self._learned
-        changed = [key for key in known | state if known.get(key) != state.get(key)]
-        if known and state and changed:
-            raise raytrain.InputError(
-                f"The training split in {self.data} no longer gives the {' and '.join(changed)} "
-                "that this run was trained with. Put the data back, or choose another name."
-            )
-        self._learned = dict(state) or known
 
     def _images(self, listing: Listing, split: str) -> Images:
         examples = self.examples(listing, split)

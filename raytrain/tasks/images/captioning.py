@@ -13,8 +13,6 @@ from raytrain.tasks.images.examples import Batch, Example
 from raytrain.tasks.images.formats import Listing
 from raytrain.tasks.images.models import IGNORED, Captioner
 
-_USUAL_COLUMNS = ["text", "caption", "captions"]
-
 
 class Captioning(ImageTask):
     def __init__(self, data: str | Path, *, max_new_tokens: Count = 50, **settings: Any) -> None:
@@ -77,17 +75,6 @@ class Captioning(ImageTask):
         return f"{row['prediction']} [{row['references'][0]}]"
 
     def _captions(self, listing: Listing, split: str) -> list[list[str]]:
-        names = _USUAL_COLUMNS if self.text_column in (None, "text") else [str(self.text_column)]
-        column = next((name for name in names if name in listing.columns), names[0])
-        if split not in SCORED and not listing.has_values(column):
+        if split not in SCORED and not listing.has_values(listing.caption_column(self.text_column)):
             return [[] for _ in listing.rows]
-        if listing.in_folders:
-            raise raytrain.InputError(
-                f"{listing.path} has images but no captions. List them in a metadata.csv or "
-                "metadata.jsonl there, with the columns file_name and text."
-            )
-        captions = listing.text_lists(column)
-        for place, texts in zip(listing.places, captions, strict=True):
-            if "" in texts:
-                raise raytrain.InputError(f"{place} has a blank caption.")
-        return captions
+        return listing.captions(self.text_column)

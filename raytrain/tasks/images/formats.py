@@ -15,6 +15,7 @@ from raytrain.tasks.records import Records, Row, as_text, read_records, read_tex
 _IMAGE_TYPES = "apng avif bmp gif heic heif jfif jp2 jpe jpeg jpg jxl pbm pgm png pnm ppm svg tga"
 IMAGE_SUFFIXES = frozenset(f".{name}" for name in f"{_IMAGE_TYPES} tif tiff webp".split())
 _FILE_COLUMNS = ("file_name", "image_path", "image", "filename", "file", "path")
+_CAPTION_COLUMNS = ("text", "caption", "captions")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,23 @@ class Listing(Records):
             [as_text(text, f"{place}: {name!r}").strip() for text in texts]
             for texts, place in zip(lists, self.places, strict=True)
         ]
+
+    def caption_column(self, name: str | None) -> str:
+        names = _CAPTION_COLUMNS if name in (None, "text") else (str(name),)
+        return next((name for name in names if name in self.columns), names[0])
+
+    def captions(self, column: str | None) -> list[list[str]]:
+        """Each row's captions. The other usual names stand in for the column `text`."""
+        if self.in_folders:
+            raise raytrain.InputError(
+                f"{self.path} has images but no captions. List them in a metadata.csv or "
+                "metadata.jsonl there, with the columns file_name and text."
+            )
+        captions = self.text_lists(self.caption_column(column))
+        for place, texts in zip(self.places, captions, strict=True):
+            if "" in texts:
+                raise raytrain.InputError(f"{place} has a blank caption.")
+        return captions
 
     @property
     def in_folders(self) -> bool:

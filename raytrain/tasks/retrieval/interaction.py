@@ -1,0 +1,96 @@
+"""Scoring every text against every image, a block at a time."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+# Word-region pairs in a block. A CPU wants them in its cache, and a GPU wants few launches.
+_CPU_BLOCK, _GPU_BLOCK = 2**19, 2**26
+_CPU_TEXTS, _GPU_TEXTS = 64, 256
+_LEAST_SAFE_TEMPERATURE = 0.05  # below it, unshifted weights or their gradients overflow
+
+
+class Interaction(nn.Module):
+    """Write `score` for one block. Only one block's activations are then held at a time."""
+
+    block = 32, 32
+    """The most texts and images that `score` gets."""
+
+    def score(self, words: Tensor, mask: Tensor, regions: Tensor) -> Tensor:
+        """[texts, images], from words [texts, S, E], their mask and regions [images, R, E]."""
+        raise NotImplementedError
+
+    def forward(self, words: Tensor, mask: Tensor, regions: Tensor) -> Tensor:
+        texts, images = self.block
+        columns = regions.split(images)
+        return torch.cat(
+            [
+                torch.cat([_recomputed(self.score, *row, column) for column in columns], dim=1)
+                for row in zip(words.split(texts), mask.split(texts), strict=True)
+            ]
+        )
+
+
+class WordToRegion(nn.Module):
+    """Each word attends to an image's regions, and scores its cosine with what it attended to.
+
+    A text's score is the mean over its words. The attended vectors are never formed: with weights
+    a, similarities s and the regions' Gram matrix G, that cosine is a·s / sqrt(a·Ga).
+    """
+
+    def __init__(self, temperature: float = 0.11) -> None:
+        super().__init__()
+        self.temperature = temperature
+        self._scale = math.log2(math.e) / temperature  # exp2 is quicker than exp
+
+    def forward(self, words: Tensor, mask: Tensor, regions: Tensor) -> Tensor:
+        regions = F.normalize(regions, dim=-1)
+        grams = regions @ regions.mT
+        texts = _CPU_TEXTS if words.is_cpu else _GPU_TEXTS
+        rows = zip(words.split(texts), mask.split(texts), strict=True)
+        return torch.cat([self._rows(*row, regions, grams) for row in rows])
+
+    def _rows(self, words: Tensor, mask: Tensor, regions: Tensor, grams: Tensor) -> Tensor:
+        # Leaving out the padding means reading the mask, for which a training step on a GPU
+        # would have to wait.
+        packed = words.is_cpu or not self.training
+        kept = mask.flatten().nonzero()[:, 0] if packed else slice(None)
+        queries = F.normalize(words.flatten(0, 1)[kept], dim=-1) * self._scale
+
+        pairs = _CPU_BLOCK if words.is_cpu else _GPU_BLOCK
+        images = max(1, pairs // max(1, len(queries) * regions.shape[1]))
+        blocks = zip(regions.split(images), grams.split(images), strict=True)
+        found = torch.cat([_recomputed(self._cosines, queries, *block) for block in blocks]).float()
+
+        cosines = found.new_zeros(len(regions), mask.numel())
+        cosines[:, kept] = found
+        total = cosines.view(len(regions), *mask.shape).where(mask, 0).sum(dim=-1)
+        return (total / mask.sum(dim=-1).clamp(min=1)).T
+
+    def _cosines(self, queries: Tensor, regions: Tensor, grams: Tensor) -> Tensor:
+        """[images, words]. A cosine ignores its vector's length, so weights need not add to 1."""
+        logits = _products(regions.flatten(0, 1), queries).unflatten(0, regions.shape[:2])
+        sharp = self.temperature < _LEAST_SAFE_TEMPERATURE
+        weights = (logits - logits.detach().amax(dim=1, keepdim=True) if sharp else logits).exp2()
+        squared_lengths = ((grams @ weights) * weights).sum(dim=1).clamp(min=1e-20)
+        return ((weights * logits).sum(dim=1) * squared_lengths.rsqrt() / self._scale).clamp(-1, 1)
+
+
+def _products(rows: Tensor, columns: Tensor) -> Tensor:
+    """`rows @ columns.T`, which is most of an evaluation's work."""
+    plain = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not columns.numel()
+    if rows.is_cpu and not plain and torch.backends.mkldnn.is_available():
+        # On AMD's processors, oneDNN is twice as fast as the MKL that torch would use.
+        return F.linear(rows.to_mkldnn(), columns).to_dense()
+    return F.linear(rows, columns)
+
+
+def _recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Keeps nothing for the backward pass, which runs `function` again."""
+    if not torch.is_grad_enabled():
+        return function(*inputs)
+    return checkpoint(function, *inputs, use_reentrant=False)
