@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 # Word-region pairs in a block. A CPU wants them in its cache, and a GPU wants few launches.
-_CPU_BLOCK, _GPU_BLOCK = 2**19, 2**26
+_CPU_BLOCK, _GPU_BLOCK = 2**19, 2**25
 _CPU_TEXTS, _GPU_TEXTS = 64, 256
 _LEAST_SAFE_TEMPERATURE = 0.05  # below it, unshifted weights or their gradients overflow
 
@@ -83,7 +83,8 @@ class WordToRegion(nn.Module):
 def _products(rows: Tensor, columns: Tensor) -> Tensor:
     """`rows @ columns.T`, which is most of an evaluation's work."""
     plain = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not columns.numel()
-    if rows.is_cpu and not plain and torch.backends.mkldnn.is_available():
+    fits = rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    if fits and not plain:
         # On AMD's processors, oneDNN is twice as fast as the MKL that torch would use.
         return F.linear(rows.to_mkldnn(), columns).to_dense()
     return F.linear(rows, columns)

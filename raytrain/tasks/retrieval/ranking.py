@@ -41,9 +41,10 @@ def rank(
     `score` gives a row over all images for each of a few texts, and `owners` says whose caption
     each text is. An image's rank is infinite beyond `depth`. Every worker calls this.
     """
-    right_images = defaultdict(list)
+    owned = defaultdict(list)
     for text, owner in zip(texts, owners, strict=True):
-        right_images[wording(text)].append(owner)
+        owned[wording(text)].append(owner)
+    right_images = {said: np.array(images) for said, images in owned.items()}
 
     # Like lengths go together, so that little is padded. The strips are the same for any number
     # of workers, and dealt in turn they cost each about the same.

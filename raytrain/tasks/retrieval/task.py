@@ -57,6 +57,7 @@ class Retrieval(LearnsFromData, raytrain.ContrastiveTask):
         vocabulary_size: Annotated[int, Field(ge=SMALLEST)] = 8000,
         image_size: Count = 48,
         grid: Count = 4,
+        jitter: Annotated[float, Field(ge=0, lt=1)] = 0.25,
         image_column: str | None = None,
         text_column: str = "text",
     ) -> None:
@@ -70,7 +71,7 @@ class Retrieval(LearnsFromData, raytrain.ContrastiveTask):
         self.width, self.layers, self.dropout = width, layers, dropout
         self.temperature, self.attention_temperature = temperature, attention_temperature
         self.matches, self.max_length, self.vocabulary_size = matches, max_length, vocabulary_size
-        self.image_size, self.grid = image_size, grid
+        self.image_size, self.grid, self.jitter = image_size, grid, jitter
         self.image_column, self.text_column = image_column, text_column
 
     def image_encoder(self) -> nn.Module:
@@ -224,7 +225,8 @@ class Retrieval(LearnsFromData, raytrain.ContrastiveTask):
     def _checked(self, found: Any, split: str) -> Pairs:
         pairs = found
         if not isinstance(found, Pairs):
-            pairs = patches.from_listing(found, self.text_column, self.image_size, self.grid)
+            cut = self.image_size, self.grid, self.jitter if split == "train" else 0
+            pairs = patches.from_listing(found, self.text_column, *cut)
         features, boxes = pairs.read(0)
         if split == "train" and not self._learned:
             self._learned = {"feature width": features.shape[1], "boxes": boxes is not None}
