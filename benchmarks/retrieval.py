@@ -60,12 +60,13 @@ def problem(images, captions, regions, width):
     shown = rng.integers(WORDS, size=(images, regions))
     features = model.text_encoder.weight.detach()[shown]
     features.add_(torch.randn_like(features), alpha=2)
+    named = [(str(image), Regions(rows, None)) for image, rows in enumerate(features)]
 
     def pair(number):
         image, length = number * images // captions, int(np.clip(rng.lognormal(2.45, 0.4), 3, 60))
         apt = rng.random(length) < 0.25
         words = np.where(apt, rng.choice(shown[image], length), rng.integers(WORDS, size=length))
-        return Pair(" ".join(map(str, words)), str(image), Regions(features[image], None))
+        return Pair(" ".join(map(str, words)), *named[image])
 
     pairs = [pair(number) for number in range(captions)]
     return (

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,9 +30,12 @@ class Interaction(nn.Module):
     def forward(self, words: Tensor, mask: Tensor, regions: Tensor) -> Tensor:
         texts, images = self.block
         columns = regions.split(images)
+        score: Any = self.score
+        if torch.is_grad_enabled():
+            score = partial(checkpoint, score, use_reentrant=False)
         return torch.cat(
             [
-                torch.cat([_recomputed(self.score, *row, column) for column in columns], dim=1)
+                torch.cat([score(*row, column) for column in columns], dim=1)
                 for row in zip(words.split(texts), mask.split(texts), strict=True)
             ]
         )
@@ -60,14 +66,15 @@ class WordToRegion(nn.Module):
         packed = words.is_cpu or not self.training
         kept = mask.flatten().nonzero()[:, 0] if packed else slice(None)
         queries = F.normalize(words.flatten(0, 1)[kept], dim=-1) * self._scale
+        count = len(queries)
+        queries = F.pad(queries, (0, 0, 0, -count % 32))  # oneDNN keeps a kernel for every shape
 
         pairs = _CPU_BLOCK if words.is_cpu else _GPU_BLOCK
         images = max(1, pairs // max(1, len(queries) * regions.shape[1]))
-        blocks = zip(regions.split(images), grams.split(images), strict=True)
-        found = torch.cat([_recomputed(self._cosines, queries, *block) for block in blocks]).float()
+        found = _InBlocks.apply(self._cosines, images, queries, regions, grams)
 
         cosines = found.new_zeros(len(regions), mask.numel())
-        cosines[:, kept] = found
+        cosines[:, kept] = found[:, :count]
         total = cosines.view(len(regions), *mask.shape).where(mask, 0).sum(dim=-1)
         return (total / mask.sum(dim=-1).clamp(min=1)).T
 
@@ -80,6 +87,47 @@ class WordToRegion(nn.Module):
         return ((weights * logits).sum(dim=1) * squared_lengths.rsqrt() / self._scale).clamp(-1, 1)
 
 
+class _InBlocks(torch.autograd.Function):
+    """`cosines` of a few images at a time, computed again in the backward pass.
+
+    A torch checkpoint for each block would leave small objects between the freed blocks, and
+    glibc could then reuse none of them: gigabytes, at a batch of 1,024.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, cosines: Callable[..., Tensor], count: int, *inputs: Tensor) -> Tensor:
+        queries, regions, grams = inputs
+        kind = queries.device.type
+        ctx.save_for_backward(*inputs)
+        ctx.cosines, ctx.blocks = (
+            cosines,
+            [slice(n, n + count) for n in range(0, len(grams), count)],
+        )
+        lowered = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        ctx.precision = nullcontext
+        if lowered:
+            dtype = torch.get_autocast_dtype(kind)
+            ctx.precision = partial(torch.autocast, kind, dtype, cache_enabled=False)
+        found = queries.new_empty(len(regions), len(queries), dtype=torch.float32)
+        for block in ctx.blocks:
+            found[block] = cosines(queries, regions[block], grams[block])
+        return found
+
+    @staticmethod
+    def backward(ctx: Any, pull: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors
+        totals = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in inputs]
+        for block in ctx.blocks:
+            parts = slice(None), block, block
+            leaves = [t[p].detach().requires_grad_() for t, p in zip(inputs, parts, strict=True)]
+            with torch.enable_grad(), ctx.precision():
+                found = ctx.cosines(*leaves)
+            gradients = torch.autograd.grad(found, leaves, pull[block])
+            for total, part, gradient in zip(totals, parts, gradients, strict=True):
+                total[part].add_(gradient)
+        return None, None, *totals
+
+
 def _products(rows: Tensor, columns: Tensor) -> Tensor:
     """`rows @ columns.T`, which is most of an evaluation's work."""
     plain = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not columns.numel()
@@ -88,10 +136,3 @@ def _products(rows: Tensor, columns: Tensor) -> Tensor:
         # On AMD's processors, oneDNN is twice as fast as the MKL that torch would use.
         return F.linear(rows.to_mkldnn(), columns).to_dense()
     return F.linear(rows, columns)
-
-
-def _recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """Keeps nothing for the backward pass, which runs `function` again."""
-    if not torch.is_grad_enabled():
-        return function(*inputs)
-    return checkpoint(function, *inputs, use_reentrant=False)

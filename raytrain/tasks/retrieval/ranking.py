@@ -50,8 +50,9 @@ def rank(
     # of workers, and dealt in turn they cost each about the same.
     order = torch.tensor(sorted(range(len(texts)), key=lambda number: -len(texts[number])))
     strips, workers = order.split(_STRIP), len(gather([worker]))
-    rows, columns = [], None
-    for numbers in strips[worker::workers]:
+    own, columns = strips[worker::workers], None
+    rows: list[Tensor] = []
+    for done, numbers in enumerate(own):
         strip = [texts[number] for number in numbers.tolist()]
         scores = score(strip).float()
         right = np.zeros(scores.shape, bool)
@@ -60,13 +61,17 @@ def rank(
         mask, numbers = (t.to(scores.device) for t in (torch.from_numpy(right), numbers))
 
         images = torch.arange(scores.shape[1], device=scores.device)
-        rows.append((numbers, *_Leaders.of(scores, mask, images).ranking(depth)))
+        found = numbers, *_Leaders.of(scores, mask, images).ranking(depth)
+        # One allocation: small lasting ones between the strips' would keep those from being reused.
+        rows = rows or [t.new_empty(sum(map(len, own)), *t.shape[1:]) for t in found]
+        for whole, part in zip(rows, found, strict=True):
+            whole[done * _STRIP : (done + 1) * _STRIP] = part
         column = _Leaders.of(scores.T, mask.T, numbers)
         columns = _Leaders.joined([column] if columns is None else [columns, column], depth)
 
-    own = [(_on_host(rows), _on_host([columns]))] if columns is not None else []
-    all_rows, all_columns = zip(*gather(own), strict=True)
-    numbers, *of_texts = _on_host(all_rows)
+    share = [([t.cpu() for t in rows], [t.cpu() for t in columns])] if columns else []
+    all_rows, all_columns = zip(*gather(share), strict=True)
+    numbers, *of_texts = map(torch.cat, zip(*all_rows, strict=True))
     of_images = _Leaders.joined(all_columns, depth).ranking(depth)
     known = of_images.ranks.where(of_images.ranks <= depth, torch.inf)
     return Ranking(*(t[numbers.argsort()] for t in of_texts)), of_images._replace(ranks=known)
@@ -104,7 +109,3 @@ class _Leaders(NamedTuple):
         bar = right - TIE * right.abs().clamp(min=1)
         ranks = 1.0 + (self.wrong >= bar[:, None]).sum(dim=1)
         return Ranking(ranks.where(right.isfinite(), torch.inf), *self.best(depth))
-
-
-def _on_host(parts: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    return [torch.cat(tensors).cpu() for tensors in zip(*parts, strict=True)]
