@@ -51,8 +51,8 @@ class Attending(Interaction):
     [*((WordToRegion(t), t) for t in (0.11, 0.05, 0.004)), (Attending(), 0.11)],
 )
 def test_blocks_give_the_plain_scores_and_gradients(monkeypatch, module, temperature):
-    monkeypatch.setattr(interaction, "_CPU_TEXTS", 4)
-    monkeypatch.setattr(interaction, "_CPU_BLOCK", 200)
+    monkeypatch.setattr(interaction, "_TEXTS", 4)
+    monkeypatch.setattr(interaction, "_CPU_BLOCK", (8, 15))
     words, mask, regions = encodings(9, 7)
     ours = module(words, mask, regions)
     plain = attended_scores(words.double(), mask, regions.double(), temperature).float()

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-# Word-region pairs in a block. A CPU wants them in its cache, and a GPU wants few launches.
-_CPU_BLOCK, _GPU_BLOCK = 2**19, 2**25
-_CPU_TEXTS, _GPU_TEXTS = 64, 256
+# A block's words, and its regions. A CPU wants a block in its cache, and a GPU few launches.
+_CPU_BLOCK, _GPU_BLOCK = (512, 1024), (8192, 4096)
+_TEXTS = 256
 _LEAST_SAFE_TEMPERATURE = 0.05  # below it, unshifted weights or their gradients overflow
 
 
@@ -56,8 +56,7 @@ class WordToRegion(nn.Module):
     def forward(self, words: Tensor, mask: Tensor, regions: Tensor) -> Tensor:
         regions = F.normalize(regions, dim=-1)
         grams = regions @ regions.mT
-        texts = _CPU_TEXTS if words.is_cpu else _GPU_TEXTS
-        rows = zip(words.split(texts), mask.split(texts), strict=True)
+        rows = zip(words.split(_TEXTS), mask.split(_TEXTS), strict=True)
         return torch.cat([self._rows(*row, regions, grams) for row in rows])
 
     def _rows(self, words: Tensor, mask: Tensor, regions: Tensor, grams: Tensor) -> Tensor:
@@ -67,11 +66,11 @@ class WordToRegion(nn.Module):
         kept = mask.flatten().nonzero()[:, 0] if packed else slice(None)
         queries = F.normalize(words.flatten(0, 1)[kept], dim=-1) * self._scale
         count = len(queries)
-        queries = F.pad(queries, (0, 0, 0, -count % 32))  # oneDNN keeps a kernel for every shape
+        queries = F.pad(queries, (0, 0, 0, -count % 64))  # oneDNN keeps a kernel for every shape
 
-        pairs = _CPU_BLOCK if words.is_cpu else _GPU_BLOCK
-        images = max(1, pairs // max(1, len(queries) * regions.shape[1]))
-        found = _InBlocks.apply(self._cosines, images, queries, regions, grams)
+        most_words, most_regions = _CPU_BLOCK if words.is_cpu else _GPU_BLOCK
+        blocks = partial(_InBlocks.apply, self._cosines, max(1, most_regions // regions.shape[1]))
+        found = torch.cat([blocks(part, regions, grams) for part in queries.split(most_words)], 1)
 
         cosines = found.new_zeros(len(regions), mask.numel())
         cosines[:, kept] = found[:, :count]
