@@ -108,8 +108,11 @@ class Task:
         """Figures over all of one validation set's predictions, which are in the set's order."""
         raise NotImplementedError
 
-    def evaluate(self, model: Any, batches: Iterable[Any]) -> Mapping[str, float]:
-        """Replaces `predict` and `metrics`. Runs on every worker with its share of the batches."""
+    def evaluate(self, model: Any, batches: Iterable[Any]) -> Mapping[str, Any]:
+        """Replaces `predict` and `metrics`. Runs on every worker with its share of the batches.
+
+        A list or generator under "predictions" is what `raytrain predict` writes.
+        """
         raise NotImplementedError
 
     def preview(self, model: Any, batch: Any) -> Mapping[str, Any]:
