@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
@@ -77,14 +78,15 @@ class Workbench(Bench):
     """With its training data too."""
 
     def __init__(self, task: Task, identity: dict[str, Any], config: Config, group: Group) -> None:
-        super().__init__(task, config, group)
+        with _Said() as said:
+            super().__init__(task, config, group)
+            self.train = self._source(self.dataset("train", config), "train", config)
+            self.load_sets("val", config)
         self.identity = identity
         self.checks_passed: set[Any] = set()
-        self.train = self._source(self.dataset("train", config), "train", config)
-        self.load_sets("val", config)
         check_attributes(task)
         sources = (self.train, *self.validation)
-        self.notes = [note for source in sources for note in source.notes]
+        self.notes = said + [note for source in sources for note in source.notes]
         """What the run's log should say at each start."""
         self.stream = (
             Stream(task, self.train.dataset, config.seed, self._example_lengths())
@@ -151,6 +153,21 @@ class Workbench(Bench):
                 f"not an array of shape {lengths.shape}."
             )
         return lengths
+
+
+class _Said(logging.Handler):
+    """Collects what a task tells its logger. Unlike a method, a logger takes no name from users."""
+
+    def __enter__(self) -> list[str]:
+        self._messages: list[str] = []
+        logging.getLogger("raytrain.task").addHandler(self)
+        return self._messages
+
+    def __exit__(self, *_: object) -> None:
+        logging.getLogger("raytrain.task").removeHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._messages.append(record.getMessage())
 
 
 class _Watched:
