@@ -51,7 +51,9 @@ def animation(title: str, motion: np.ndarray, skeleton: Skeleton, fps: float) ->
     # A GIF counts in hundredths of a second, and rounding each frame alone would add up.
     milliseconds = (10 * np.diff(np.round(np.r_[shown, len(joints)] * 100 / fps))).tolist()
     file = io.BytesIO()
-    poses[0].save(file, "GIF", save_all=True, append_images=poses[1:], duration=milliseconds, loop=0)
+    poses[0].save(
+        file, "GIF", save_all=True, append_images=poses[1:], duration=milliseconds, loop=0
+    )
     return file.getvalue()
 
 
