@@ -91,6 +91,8 @@ class MotionTask(raytrain.Task):
             self._frozen = FrozenEncoder(self.text_encoder, self.device)
 
     def dataset(self, split: str) -> Motions | dict[str, Motions] | None:
+        if not self._learned and split != "train":
+            self.dataset("train")
         if self.evaluator and split != "train":
             self._evaluate = scores.load_evaluator(self.evaluator)
         return load_split(self.data, split, lambda file: self._motions(file, split), [".txt"])

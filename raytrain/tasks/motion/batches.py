@@ -74,7 +74,7 @@ def split_results(
     meta: Sequence[Mapping[str, Any]],
     pred_motion_mask: Tensor | None = None,
 ) -> list[dict[str, Any]]:
-    """A dict for each example, on the CPU and zero past its lengths. The arguments are not changed."""
+    """A dict of copies for each example, on the CPU and zero past its lengths."""
     rows = [dict(known) for known in meta]
     predicted_mask = motion_mask if pred_motion_mask is None else pred_motion_mask
     sides = ("motion", motion, motion_mask), ("pred_motion", pred_motion, predicted_mask)

@@ -47,7 +47,7 @@ def read_statistics(folder: Path) -> tuple[np.ndarray, np.ndarray]:
     for file in files:
         if not file.is_file():
             raise raytrain.InputError(
-                f"{file} is missing. It holds one number for each feature, over the training frames."
+                f"{file} is missing. It holds a number for each feature, from the training frames."
             )
     mean, std = arrays = [np.atleast_1d(_read_array(file).squeeze()) for file in files]
     if mean.ndim != 1 or mean.shape != std.shape:
@@ -132,7 +132,8 @@ def _read_motion(file: Path, features: int) -> np.ndarray:
 def _read_captions(file: Path, length: int, fps: float) -> dict[tuple[int, int], list[Caption]]:
     """By the frames that they describe."""
     spans: dict[tuple[int, int], list[Caption]] = defaultdict(list)
-    for number, line in enumerate(read_text(file).splitlines() if file.is_file() else (), start=1):
+    lines = re.split(r"\r\n?|\n", read_text(file)) if file.is_file() else []
+    for number, line in enumerate(lines, start=1):
         try:
             caption, start, end = parse_line(line)
         except ValueError:

@@ -19,7 +19,7 @@ def statistics(frames: Tensor) -> Tensor:
 
 
 def frechet_distance(first: Tensor, second: Tensor) -> float:
-    """Between Gaussians fitted to two sets of rows, squared as FID is. Any number of rows will do."""
+    """Between Gaussians fitted to two sets of rows, squared as FID is. One row will do."""
     if not (first.isfinite().all() and second.isfinite().all()):
         return math.nan
     first, second = first.double(), second.double()
