@@ -54,17 +54,19 @@ def losses(task, model, split):
     return np.array(pairs).T
 
 
-def root(motions, fps):
-    """The root's mean speed, mean height, and highest point over its median, across motions."""
+def describe(motions, fps):
+    """Means across motions. The rise is the root's highest point over its median height."""
     rows = [
         (
             np.hypot(m[:, 1], m[:, 2]).mean() * fps,
             m[:, 3].mean(),
             m[:, 3].max() - np.median(m[:, 3]),
+            np.abs(np.diff(m[:, 4:], 2, axis=0)).mean() * 1000,
         )
         for m in motions
     ]
-    return "speed {:.2f} m/s, height {:.2f} m, rise {:.2f} m".format(*np.mean(rows, 0))
+    form = "speed {:.2f} m/s, height {:.2f} m, rise {:.2f} m, jitter {:.0f} mm"
+    return form.format(*np.mean(rows, 0))
 
 
 def examine(run):
@@ -89,8 +91,8 @@ def examine(run):
         torch.manual_seed(0)
         seconds = np.median([len(motion) for motion in real]) / task.fps
         generated = task.motions_for(model, [text] * SAMPLES, seconds).numpy()
-        print(f"{text}: {len(real)} real clips: {root(real, task.fps)}")
-        print(f"{text}: {SAMPLES} samples: {root(generated, task.fps)}")
+        print(f"{text}: {len(real)} real clips: {describe(real, task.fps)}")
+        print(f"{text}: {SAMPLES} samples: {describe(generated, task.fps)}")
         pictures += [
             (f"real: {text}", real[0]),
             *((f"generated: {text}", m) for m in generated[:2]),
