@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 
 import raytrain
 from raytrain.settings_input import read_settings
@@ -101,15 +102,14 @@ def examine(run):
 
 
 def main():
-    from matplotlib.image import imsave
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("data")
     parser.add_argument("storage")
     arguments = parser.parse_args()
     for name, run in train(arguments.task, arguments.data, arguments.storage).items():
-        imsave(Path(arguments.storage, f"{arguments.task}-{name}.png"), examine(run).copy())
+        picture = Image.fromarray((255 * examine(run)).round().astype("uint8"))
+        picture.save(Path(arguments.storage, f"{arguments.task}-{name}.png"))
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ class MotionTask(raytrain.Task):
         max_frames: Count = 196,
         evaluator: str | None = None,
     ) -> None:
-        require(type(self).__name__, "transformers")
+        require(type(self).__name__, "PIL", "transformers")
         self.data, self.evaluator = data, evaluator
         self.text_encoder = text_encoder or (SMALL if model == SMALL else _TEXT_ENCODER)
         usual_width, usual_depth = _WIDTH_AND_DEPTH[model]

@@ -5,10 +5,8 @@ import math
 import textwrap
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-import matplotlib
 import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
@@ -97,4 +95,4 @@ def _write(image: Image.Image, text: str, top: int, lines: int) -> None:
 
 @cache
 def _font() -> Any:
-    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 13)
+    return ImageFont.load_default(13)
