@@ -2,6 +2,7 @@ import dataclasses
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -289,3 +290,12 @@ def test_the_small_model_keeps_a_subclasss_defaults():
     assert Mine("data", model="small").defaults == {"lr": 0.5}
     assert MaskedMotion("data").defaults["warmup_steps"] == 2000
     assert "warmup_steps" not in MaskedMotion("data", model="small").defaults
+
+
+def test_without_pillow_the_task_says_what_to_install(fit, data, monkeypatch):
+    monkeypatch.setattr(raytrain.tasks, "motion", raytrain.tasks.motion)  # to be put back
+    for name in [name for name in sys.modules if name.startswith("raytrain.tasks.motion")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    with pytest.raises(raytrain.InputError, match="pip install pillow"):
+        fit(TASKS[0], **tiny(data))

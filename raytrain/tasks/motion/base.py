@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import raytrain
 from raytrain.tasks.extras import require
-from raytrain.tasks.motion import drawing, scores
+from raytrain.tasks.motion import scores
 from raytrain.tasks.motion.batches import Batch, Example, Motions, split_results
 from raytrain.tasks.motion.captions import BagOfTokens, Condition, FrozenEncoder
 from raytrain.tasks.motion.clips import Clip, read_clips, read_statistics
@@ -157,6 +157,8 @@ class MotionTask(raytrain.Task):
         }
 
     def preview(self, model: Any, batch: Batch) -> dict[str, Any]:
+        from raytrain.tasks.motion import drawing  # needs Pillow, which __init__ asks for
+
         if self.skeleton is None:
             return {}
         results = self.predict(model, batch.first(_PREVIEWED))
@@ -194,6 +196,8 @@ class MotionTask(raytrain.Task):
         self, model: Any, text: str, seconds: float | None, guidance: float | None
     ) -> dict[str, bytes]:
         """What `raytrain sample` writes, by suffix."""
+        from raytrain.tasks.motion import drawing
+
         motion, array = self.motions_for(model, [text], seconds, guidance)[0].numpy(), io.BytesIO()
         np.save(array, motion)
         if self.skeleton is None:
