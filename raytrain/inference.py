@@ -1,20 +1,17 @@
 """`restore`, `evaluate` and `predict`: using a stored run's best weights."""
 
-import json
 import os
 import secrets
 import time
 from collections.abc import Mapping
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from raytrain.config import Config, overlay, split_settings, validate
 from raytrain.errors import InputError
 from raytrain.recipe import lasting_place, stored_task
 from raytrain.results import Run, Sweep, best_run
 from raytrain.store.folder import Folder
+from raytrain.tables.predictions import WRITERS, write_rows
 from raytrain.task import Task, defines
 
 RunLike = Run | Sweep | str | os.PathLike[str]
@@ -71,7 +68,7 @@ def predict(
     if out is not None:
         file = Folder(lasting_place(os.fspath(out)))
     kind = os.path.splitext(file.name)[1].lower()
-    if kind not in (".parquet", ".jsonl"):
+    if kind not in WRITERS:
         raise InputError(f"out={file} must end in .parquet or .jsonl.")
     if file.parent.exists(file.name):
         raise InputError(f"{file} is there already. Delete it, or give another out.")
@@ -80,8 +77,7 @@ def predict(
         raise InputError(f"{type(task).__name__} needs a predict() method for this.")
     file.parent.write(f".{stamp}")  # fail now, not after the work
     file.parent.delete(f".{stamp}")
-    rows = _score(found, task, config, split, predictions=True)
-    file.parent.write(file.name, _parquet(rows) if kind == ".parquet" else _json_lines(rows))
+    write_rows(_score(found, task, config, split, predictions=True), file, kind)
     return str(file)
 
 
@@ -111,19 +107,3 @@ def _score(run: Run, task: Task, config: Config, split: str, predictions: bool) 
     from raytrain.runtime.scoring import score_on_ray
 
     return score_on_ray(task, config, request)
-
-
-def _parquet(rows: list[dict[str, Any]]) -> pa.Buffer:
-    names = dict.fromkeys(name for row in rows for name in row)
-    sink = pa.BufferOutputStream()
-    try:
-        pq.write_table(pa.table({name: [row.get(name) for row in rows] for name in names}), sink)
-    except pa.ArrowException as error:
-        raise InputError(
-            f"The predictions do not form typed columns: {error}. Give an out that ends in .jsonl."
-        ) from None
-    return sink.getvalue()
-
-
-def _json_lines(rows: list[dict[str, Any]]) -> bytes:
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()

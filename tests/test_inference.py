@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils.data import TensorDataset
 from toys import Noisy, Regression, points
 
 import raytrain
+from raytrain.tables import predictions
 
 
 class Held(Regression):
@@ -68,6 +70,26 @@ def test_named_sets_as_json_lines(run, tmp_path):
     rows = [json.loads(line) for line in Path(out).read_text("utf-8").splitlines()]
     assert [(row["set"], row["index"]) for row in rows] == [("é", 0), ("é", 1), ("b", 0)]
     assert raytrain.evaluate(run, split="named", workers=0)["named/count"] == 1.5
+
+
+def test_arrays_written_in_groups_read_as_one_table_of_lists(run, tmp_path, monkeypatch):
+    def row(count, array):
+        grid = array(torch.arange(count * 2).reshape(count, 2))
+        late = {"late": array(torch.full([count], 0.5).bfloat16())} if count > 3 else {}
+        return {"grid": grid, "nested": {"masks": [array(torch.arange(count) > 1)]}, **late}
+
+    class Arrays(Held):
+        def predict(self, model, batch):
+            return [row(next(counts) % 7, torch.clone) for _ in batch[0]]
+
+    counts = iter(range(14))
+    rows = [{"index": count, **row(count, torch.Tensor.tolist)} for count in range(7)]
+    monkeypatch.setattr(predictions, "_NUMBERS_IN_A_GROUP", 25)
+    file = pq.ParquetFile(raytrain.predict(run, Arrays(width=5), workers=0))
+    assert file.num_row_groups == 4
+    assert file.read() == pa.table({name: [one.get(name) for one in rows] for name in rows[-1]})
+    lines = raytrain.predict(run, Arrays(width=5), out=tmp_path / "p.jsonl", workers=0)
+    assert Path(lines).read_text() == "".join(f"{json.dumps(one)}\n" for one in rows)
 
 
 def test_constant_state_stands_in_for_the_training_data(fit):

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -39,7 +40,7 @@ class _Stored:
 
 
 def score(task: Task, config: Config, request: Request, group: Group) -> Any:
-    """On rank 0, the metrics or a row for each example, as plain values."""
+    """On rank 0, the metrics or a row for each example, as plain values and NumPy arrays."""
     with torch_settings(config, group.device):
         bench = Bench(task, config, group)
         model = stored_model(bench, config, Run(Folder(request.location)), request.split)
@@ -106,6 +107,10 @@ def _rows(by_set: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    if type(value) is np.ndarray and value.ndim and value.dtype.kind in "biuf":
+        return value  # as a list it would take eight times the memory
     if hasattr(value, "tolist"):
         return value.tolist()
     if dataclasses.is_dataclass(value):

@@ -1,1 +1,1 @@
-"""Examples that are stored as Arrow tables. Nothing here needs torch."""
+"""Examples and predictions that are stored as tables. Nothing here needs torch."""
