@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import raytrain
 
 
@@ -27,10 +29,15 @@ class LearnsFromData(raytrain.Task):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         known = self._learned
-        changed = [key for key in known | state if known.get(key) != state.get(key)]
+        changed = [key for key in known | state if not _same(known.get(key), state.get(key))]
         if known and state and changed:
             raise raytrain.InputError(
                 f"The training split in {self.data} no longer gives the {' and '.join(changed)} "
                 "that this run was trained with. Put the data back, or choose another name."
             )
         self._learned = dict(state) or known
+
+
+def _same(first: Any, second: Any) -> bool:
+    tensors = torch.is_tensor(first) and torch.is_tensor(second)
+    return torch.equal(first, second) if tensors else first == second

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 import raytrain
 from raytrain.tasks.extras import require
+from raytrain.tasks.learned import LearnsFromData
 from raytrain.tasks.motion import scores
 from raytrain.tasks.motion.batches import Batch, Example, Motions, split_results
 from raytrain.tasks.motion.captions import BagOfTokens, Condition, FrozenEncoder
@@ -46,12 +47,11 @@ _ROOT_WEIGHT = 0.25
 _PREVIEWED = 4
 
 
-class MotionTask(raytrain.Task):
+class MotionTask(LearnsFromData):
     """docs/motion.md describes the settings."""
 
     usual: ClassVar[Mapping[str, Any]] = {}
     """The built-in `defaults`. The small model replaces them, but not those of a subclass."""
-    constant_state = True
 
     def __init__(
         self,
@@ -71,14 +71,14 @@ class MotionTask(raytrain.Task):
         evaluator: str | None = None,
     ) -> None:
         require(type(self).__name__, "PIL", "transformers")
-        self.data, self.evaluator = data, evaluator
+        super().__init__(data)
+        self.evaluator = evaluator
         self.text_encoder = text_encoder or (SMALL if model == SMALL else _TEXT_ENCODER)
         usual_width, usual_depth = _WIDTH_AND_DEPTH[model]
         self.width, self.depth, self.dropout = width or usual_width, depth or usual_depth, dropout
         self.frames_per_token, self.text_dropout = frames_per_token, text_dropout
         self.guidance, self.sampling_steps = guidance, sampling_steps
         self._fps, self._min_frames, self.max_frames = fps, min_frames, max_frames
-        self._learned: dict[str, Any] = {}
         if model == SMALL and self.defaults is self.usual:
             vars(self)["defaults"] = _SMALL_DEFAULTS
 
@@ -226,19 +226,8 @@ class MotionTask(raytrain.Task):
     def fps(self) -> float:
         return self._fps or (self.skeleton or HUMAN_ML3D).fps
 
-    def state_dict(self) -> dict[str, Any]:
-        return dict(self._learned)
-
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        state = {k: v.cpu() if torch.is_tensor(v) else v for k, v in state.items()}
-        known = self._learned
-        changed = [key for key in known if not np.array_equal(known[key], state.get(key, ()))]
-        if state and changed:
-            raise raytrain.InputError(
-                f"The training split in {self.data} no longer gives the {' and '.join(changed)} "
-                "that this run was trained with. Put the data back, or choose another name."
-            )
-        self._learned = state or known
+        super().load_state_dict({k: v.cpu() if torch.is_tensor(v) else v for k, v in state.items()})
 
     @cached_property
     def _tokenizer(self) -> Any:
