@@ -29,6 +29,7 @@ class Initial(NamedTuple):
     left_out: Mapping[str, str] = {}
     """The checksums of weights that the model must have already."""
     may_lack_frozen: bool = False
+    task_state: Mapping[str, Any] = {}
 
 
 def initial_weights(location: str) -> Callable[[], Initial]:
@@ -43,7 +44,9 @@ def initial_weights(location: str) -> Callable[[], Initial]:
             read = partial(_read_torch, entry=entry[1] if entry else None)
             return partial(read if is_torch else _read_safetensors, place)
     run = best_run(location)
-    return lambda: Initial(f"step {run.best_step} of {run.path}", run.weights())
+    return lambda: Initial(
+        f"step {run.best_step} of {run.path}", run.weights(), task_state=run.task_state()
+    )
 
 
 def completed(initial: Initial, model: Any) -> tuple[dict[str, Any], list[str]]:

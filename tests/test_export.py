@@ -15,7 +15,7 @@ from safetensors.torch import load, load_file
 from test_storage import bucket, server, storage  # noqa: F401
 from test_text import KINDS, SMALL, prepare
 from torch import nn
-from toys import InOrder, assert_close, assert_equal
+from toys import InOrder, Regression, assert_close, assert_equal
 
 import raytrain
 from raytrain import InputError
@@ -213,6 +213,24 @@ def test_init_from_reads_state_dicts_as_people_save_them(run, fit, tmp_path, pre
     content = {entry: weights, "loss": torch.ones(()), "epoch": 3} if entry else weights
     torch.save(content, path := tmp_path / "my #1 é.pt")
     assert_equal(start_from(fit, path)[0], run.weights())
+
+
+def test_init_from_refuses_weights_that_belong_with_other_words(fit):
+    class Worded(Regression):
+        constant_state = True
+
+        def __init__(self, words: str = "ab"):
+            super().__init__()
+            self.words = words
+
+        def state_dict(self):
+            return {"vocabulary": list(self.words), "scale": torch.ones(2)}
+
+    run = fit(Worded(), steps=1)
+    with pytest.raises(raytrain.InputError, match="that run's vocabulary, and"):
+        fit(Worded("ba"), steps=1, init_from=run.path)
+    assert fit(Worded(), steps=1, init_from=run.path).step == 1
+    assert fit(Worded("ba"), steps=1, init_from=raytrain.export(run)).step == 1
 
 
 def test_init_from_runs_no_code_and_explains_bad_files(run, fit, tmp_path):

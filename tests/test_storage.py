@@ -185,7 +185,7 @@ def test_requests_for_a_checkpoint_and_for_a_trial(fit, tune, server, storage):
     few, more = (requests(fit, steps=6, eval_every=6, checkpoint_every=n) for n in (3, 1))
     assert (more - few) / 4 <= 24
     trial = requests(tune, steps=4, eval_every=4, trials=3, scheduler="none") / 3
-    assert trial <= 75
+    assert trial <= 90  # with a third of the sweep's own, and of its report's
 
 
 def test_the_log_stays_small_and_in_order(place, server, monkeypatch, capsys):

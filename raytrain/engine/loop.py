@@ -169,7 +169,7 @@ class Training:
         model, precision = build_model(task, config, task.device)
         config = task.config = config.replace(precision=precision)
         if config.init_from and not parts:
-            startup.load_initial_weights(model, config.init_from, self.log)
+            startup.load_initial_weights(task, model, config.init_from, self.log)
 
         autocast = autocast_for(config, task.device)
         startup.check_split(bench, model, autocast, config, self._warn)

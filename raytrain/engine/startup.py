@@ -14,6 +14,7 @@ from raytrain.engine.group import Group
 from raytrain.engine.model import Autocast, load_into
 from raytrain.engine.optimizers import parameter_groups
 from raytrain.engine.schedule import resolve
+from raytrain.engine.state import contents
 from raytrain.engine.stream import Stream, cut, micro_batch_count
 from raytrain.engine.task_state import TaskSnapshot
 from raytrain.engine.workbench import Workbench
@@ -23,7 +24,7 @@ from raytrain.store.checkpoints import read_newest
 from raytrain.store.folder import Folder
 from raytrain.store.manifests import Manifest
 from raytrain.store.record import RUN, read_record
-from raytrain.task import ContrastiveTask, defines
+from raytrain.task import ContrastiveTask, Task, defines
 
 _MOST_IDLE_SHARE = 0.2
 
@@ -38,8 +39,17 @@ def find_checkpoint(
     return manifest, parts
 
 
-def load_initial_weights(model: nn.Module, location: str, log: Callable[[str], None]) -> None:
+def load_initial_weights(
+    task: Task, model: nn.Module, location: str, log: Callable[[str], None]
+) -> None:
     initial = initial_weights(location)()
+    own, theirs = task.state_dict() if task.constant_state else {}, initial.task_state
+    if changed := [k for k in own if k in theirs and contents(own[k]) != contents(theirs[k])]:
+        raise InputError(
+            f"The weights from {initial.source} belong with that run's {' and '.join(changed)}, "
+            "and this data gives others, for which they would mean something else. To take them "
+            "even so, start from the file that `raytrain export` writes."
+        )
     weights, kept = completed(initial, model)
     load_into(model, weights, initial.source)
     log(f"The initial weights are from {initial.source}.")

@@ -51,13 +51,17 @@ def live_states(task: Task, learner: Learner, meter: Meter) -> dict[str, Any]:
     }
 
 
+def contents(state: Any) -> str:
+    """Equal for equal states."""
+    return repr(trees.encode(state, lambda _, tensor: fingerprint(tensor)))
+
+
 def other_task_states(task: Task, group: Group) -> dict[str, Snapshot]:
     """One for each further rank if they differ, as running means of losses do."""
     if group.size == 1 or not defines(task, "state_dict"):
         return {}
     state = task.state_dict()
-    contents = group.gather(repr(trees.encode(state, lambda _, tensor: fingerprint(tensor))))
-    if len(set(contents)) == 1:
+    if len(set(group.gather(contents(state)))) == 1:
         return {}
     own = Copier(pin=False)({f"task_{group.rank}_of_{group.size}": state} if group.rank else {})
     return {name: part for of_rank in group.gather(own) for name, part in of_rank.items()}

@@ -155,9 +155,8 @@ def _is_alive_here(name: str, record: Mapping[str, Any]) -> bool | None:
     """None for a process of another machine."""
     if not _machine() or record.get("machine") != _machine():
         return None
-    if record["pid"] == os.getpid():
-        return name in _held_here
-    return _start_of(record["pid"]) == record["started"]
+    runs = _start_of(record["pid"]) == record["started"]
+    return runs and (record["pid"] != os.getpid() or name in _held_here)
 
 
 def _is_beating(folder: Folder, name: str, first: bytes, beats: int) -> bool:
