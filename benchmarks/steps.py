@@ -34,6 +34,7 @@ DEVICE = torch.device("cuda:0" if GPU else "cpu")
 WORKLOADS = models.ON_GPU if GPU else models.ON_CPU
 ROUNDS, STRETCH_SECONDS, WARM_STEPS = (5, 0.2, 20) if GPU else (7, 0.4, 2)
 LR, DECAY = 1e-4, 0.99
+CLOSE = ("resnet", "frozen", "retrieval")
 SIX_DECAYS = [0.9, 0.97, 0.99, 0.997, 0.999, 0.9999]
 
 
@@ -271,11 +272,13 @@ def compare(name, pipes):
         return pipes[side].recv()
 
     usual = statistics.median(stretch(side, 8 if GPU else 1) for side in pipes)
-    steps = max(2, round(STRETCH_SECONDS / usual))
+    steps = max(1, round(STRETCH_SECONDS / usual))
+    # Telling sides within a few percent of each other apart takes more rounds on a busy host.
+    rounds = ROUNDS * (3 if name in CLOSE and not GPU else 1)
     times = {side: [] for side in pipes}
-    for _, side in itertools.product(range(ROUNDS), pipes):
+    for _, side in itertools.product(range(rounds), pipes):
         times[side].append(1000 * stretch(side, steps))
-    print(f"\n{name}: ms a step, median (range) of {ROUNDS} rounds of {steps} steps")
+    print(f"\n{name}: ms a step, median (range) of {rounds} rounds of {steps} steps")
     first = next(iter(times.values()))
     for side, values in times.items():
         spread = f"({min(values):.4g} to {max(values):.4g})"
