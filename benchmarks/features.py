@@ -18,6 +18,7 @@ from timing import HERE, isolated, table
 from torch.utils.data import DataLoader, TensorDataset
 
 import raytrain
+from raytrain.engine.losses import read_terms
 from raytrain.engine.transfer import to_device
 from raytrain.task import defines
 
@@ -39,13 +40,15 @@ def plain_scoring(run):
     loader = DataLoader(task.dataset("val"), built_in.BATCH_SIZE, collate_fn=task.collate)
     batches = [to_device(batch, task.device) for batch in loader]
     with torch.no_grad():
-        sum(task.loss(model, batch)["loss"] for batch in batches).item()
+        sum(read_terms(task.loss(model, b), 1).means["loss"] for b in batches).item()
         if defines(task, "evaluate"):
             return task.evaluate(model, batches)
         predictions = []
-        for columns in (task.predict(model, batch) for batch in batches):
-            rows = zip(*columns.values(), strict=True)
-            predictions += [dict(zip(columns, row, strict=True)) for row in rows]
+        for output in (task.predict(model, batch) for batch in batches):
+            if isinstance(output, dict):
+                rows = zip(*output.values(), strict=True)
+                output = [dict(zip(output, row, strict=True)) for row in rows]
+            predictions += output
         return task.metrics(predictions)
 
 
@@ -109,7 +112,9 @@ def grown(storage, steps, examples, validation):
     began = time.perf_counter()
     task = Sized(models.mlp, None)
     run = raytrain.fit(task, steps=steps, ema_decay=0.99, storage=storage, **HERE_ALONE)
-    return time.perf_counter() - began, run.metrics["perf/peak_memory_gib"] * 1024
+    taken = time.perf_counter() - began
+    peaks = [r["value"] for r in run.history.to_pylist() if r["name"] == "perf/peak_memory_gib"]
+    return taken, [round(1024 * peaks[len(peaks) * n // 4 - 1]) for n in (1, 2, 3, 4)]
 
 
 def growth():
@@ -118,7 +123,7 @@ def growth():
     for larger in (None, 0, 1, 2):
         sizes = [size * 10 if index == larger else size for index, size in enumerate(usual)]
         taken, peak = isolated("features", "grown", *sizes)
-        print(f"  {sizes!s:<28}{taken:7.2f} s  peak {peak:.0f} MiB", flush=True)
+        print(f"  {sizes!s:<28}{taken:7.2f} s  peak MiB by quarter: {peak}", flush=True)
 
 
 def first_step(prefix, words, environment):

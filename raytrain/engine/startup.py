@@ -131,6 +131,8 @@ def settle_config(
     check_continuation(folder, record, done, bench.identity, config, steps, bench.lengths)
     if record["task"]["source"] != bench.identity["source"]:
         log("Note: the task's source code has changed since this run was last trained.")
+    elif record.get("split_checked"):  # it takes ten backward passes, which a restart should not
+        bench.checks_passed.add("split")
     return resolve(config, steps, Config(**record["config"]))
 
 
@@ -145,7 +147,7 @@ def check_split(
     most = config.workers[1] if isinstance(config.workers, tuple) else bench.group.size
     by_length = isinstance(bench.stream, Stream) and bench.stream.cuts_freely(config)
     splits = by_length or micro_batch_count(config, most) > 1
-    if not config.check_split or ("split", splits) in bench.checks_passed:
+    if not config.check_split or {"split", ("split", splits)} & bench.checks_passed:
         return
     if finding := split_check.split_dependence(bench, model, autocast, config):
         contrastive = isinstance(bench.task, ContrastiveTask)
@@ -154,4 +156,4 @@ def check_split(
         if splits:
             raise InputError(message)
         log(f"Warning: {message} This run does not split its training batches, so it goes on.")
-    bench.checks_passed.add(("split", splits))
+    bench.checks_passed.add(("split", splits) if finding else "split")
