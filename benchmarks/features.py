@@ -190,7 +190,7 @@ class Light(models.Supervised):
 def cpu_seconds():
     """Of the driver and of Ray's processes, by role."""
     roles = {"TrainController": "controllers", "Tower": "tower", "Mailbox": "mailbox"}
-    roles |= {"gcs_server": "GCS", "WarmTrial": "trial actors"}
+    roles |= {"gcs_server": "GCS", "RaytrainTrial": "trial actors"}
     used = dict.fromkeys(roles.values(), 0.0) | {"driver": sum(psutil.Process().cpu_times()[:2])}
     for process in psutil.Process().children(recursive=True):
         try:
@@ -225,7 +225,8 @@ def loaded(storage, groups, workers):
             raytrain.fit(Light(str(notes)), steps=10**5, checkpoint_seconds=5, **settings)
         else:
             settings |= {"scheduler": "none", "concurrency": groups}
-            raytrain.tune(Light(str(notes)), steps=40, eval_every=40, trials=400, **settings)
+            settings["space"] = {"lr": {"grid": torch.logspace(-4, -2, 400).tolist()}}
+            raytrain.tune(Light(str(notes)), steps=40, eval_every=40, **settings)
     except KeyboardInterrupt:
         return {role: round(share, 3) for role, share in found.items() if share}
 

@@ -3,8 +3,10 @@
 import itertools
 
 import pytest
-from toys import InOrder, Regression, assert_same_run, plain_torch, series
+import torch
+from toys import InOrder, Regression, assert_same_run, note, notes, plain_torch, series
 
+import raytrain
 from raytrain.engine.group import Group
 from raytrain.engine.losses import Terms
 from raytrain.engine.meter import Meter
@@ -59,3 +61,23 @@ def test_costly_metrics_have_their_own_period(fit, metric):
     assert [step for step, _ in series(run, "val/loss")] == [5, 8, 10, 15, 16, 20]
     deciding = series(run, run.config.metric)
     assert run.best_step == min(deciding, key=lambda row: run.config.sign * row[1])[0]
+
+
+def test_a_restart_repeats_the_split_check_only_if_it_found_something(fit, tmp_path):
+    class Watched(Regression):
+        def loss(self, model, batch):
+            if not model.training and torch.is_grad_enabled():
+                note(tmp_path / "checks", self.config.steps)
+            return super().loss(model, batch)
+
+    fit(Watched(), steps=2, name="sound")
+    fit(Watched(), steps=4, name="sound", micro_batch_size=8)
+    assert set(notes(tmp_path / "checks")) == {2}
+
+    class Summed(Regression):
+        def loss(self, model, batch):
+            return super().loss(model, batch) * len(batch[0])
+
+    fit(Summed(), steps=2, name="summed")
+    with pytest.raises(raytrain.InputError, match="depends on how the batch is split"):
+        fit(Summed(), steps=4, name="summed", micro_batch_size=8)

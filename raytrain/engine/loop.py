@@ -91,7 +91,8 @@ class Training:
         self._group.barrier()  # every rank has read the folder before rank 0 changes it
         if self._leads:
             facts = {"config": stored(self.config), "lengths": bench.lengths}
-            rewrite_run_record(folder, task=bench.identity, **facts)
+            checked = "split" in bench.checks_passed
+            rewrite_run_record(folder, task=bench.identity, split_checked=checked, **facts)
             states = live_states(self._task, self.learner, self._meter)
             self._recorder = Recorder(folder, self.log, self.config, states, resumed)
         if self.stopping.reason:

@@ -27,6 +27,7 @@ _ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # it would end an interrupted sweep as if it had finished
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a trial that fails has no metrics
+    "TUNE_MAX_PENDING_TRIALS_PG": "4096",  # by default it would start their actors one by one
 }
 # It asks only for what is free. If someone else was quicker, it counts again, and never gives up.
 _ELASTIC = {"RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "10"}
