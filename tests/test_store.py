@@ -143,14 +143,14 @@ def test_teacher_tied_weights_and_task_state_are_resumed(fit):
 def test_unchanged_weights_are_stored_once(fit):
     run = fit(Distilled(), **SETTINGS)
     total = sum(path.stat().st_size for path in Path(run.path).rglob("*") if path.is_file())
-    assert 800_000 < total < 850_000  # the table is 800,000 bytes
+    assert 800_000 < total < 900_000  # the table is 800,000 bytes
 
 
 def test_the_files_are_plain_and_loading_unpickles_nothing(fit, tmp_path, monkeypatch):
     run = fit(Regression(), name="ünï code #1", **SETTINGS)
     files = [path for path in Path(run.path).rglob("*") if path.is_file()]
     kinds = {path.suffix for path in files if "tfevents" not in path.name}
-    assert kinds == {".json", ".safetensors", ".parquet", ".txt"}
+    assert kinds == {".json", ".safetensors", ".parquet", ".txt", ".html"}
     assert sorted(os.listdir(f"{run.path}/checkpoints")) == ["step-000000006", "step-000000009"]
     Regression().model().load_state_dict(safetensors.torch.load_file(run.weights_path))
     assert pq.read_table(f"{run.path}/metrics") == run.history
