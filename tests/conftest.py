@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -29,6 +30,13 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_heap():
+    """Sweeps collect garbage, which would walk every library that any test has imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="module")
