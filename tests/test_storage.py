@@ -172,7 +172,9 @@ def test_a_sweep_is_continued_and_equals_one_in_a_folder(tune, cluster, server, 
     }
 
 
-def test_requests_for_a_checkpoint_and_for_a_trial(fit, tune, server, storage):
+def test_requests_for_a_checkpoint_and_for_a_trial(fit, tune, server, storage, monkeypatch):
+    monkeypatch.setattr("raytrain.api._report_on", lambda result: None)  # it follows the training
+
     def requests(call, **settings):
         server.requests.clear()
         call(Regression(), storage=storage, **settings)
@@ -185,7 +187,7 @@ def test_requests_for_a_checkpoint_and_for_a_trial(fit, tune, server, storage):
     few, more = (requests(fit, steps=6, eval_every=6, checkpoint_every=n) for n in (3, 1))
     assert (more - few) / 4 <= 24
     trial = requests(tune, steps=4, eval_every=4, trials=3, scheduler="none") / 3
-    assert trial <= 90  # with a third of the sweep's own, and of its report's
+    assert trial <= 75
 
 
 def test_the_log_stays_small_and_in_order(place, server, monkeypatch, capsys):

@@ -143,7 +143,8 @@ def test_teacher_tied_weights_and_task_state_are_resumed(fit):
 def test_unchanged_weights_are_stored_once(fit):
     run = fit(Distilled(), **SETTINGS)
     total = sum(path.stat().st_size for path in Path(run.path).rglob("*") if path.is_file())
-    assert 800_000 < total < 900_000  # the table is 800,000 bytes
+    total -= Path(run.path, "report.html").stat().st_size
+    assert 800_000 < total < 850_000  # the table is 800,000 bytes
 
 
 def test_the_files_are_plain_and_loading_unpickles_nothing(fit, tmp_path, monkeypatch):
