@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrain.recipe import make_task
+from raytrain.recipe.arguments import make_task
 
 COUNTS = {"train": 2000, "val": 200}
 BATCH_SIZE = 32

@@ -18,8 +18,8 @@ from timing import HERE, isolated, table
 from torch.utils.data import DataLoader, TensorDataset
 
 import raytrain
-from raytrain.engine.losses import read_terms
-from raytrain.engine.transfer import to_device
+from raytrain.engine.data.transfer import to_device
+from raytrain.engine.learning.losses import read_terms
 from raytrain.task import defines
 
 HERE_ALONE = {"workers": 0, "cpus_per_worker": 1}

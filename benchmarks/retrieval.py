@@ -19,8 +19,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from raytrain.config import Config
-from raytrain.engine.group import Group
 from raytrain.engine.workbench import Bench
+from raytrain.engine.worker.group import Group
 from raytrain.tasks.retrieval import Retrieval, WordToRegion
 from raytrain.tasks.retrieval.pairs import Pair, Regions
 from raytrain.tasks.retrieval.ranking import TIE

@@ -23,11 +23,11 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import raytrain
-from raytrain.engine.group import Group
-from raytrain.engine.losses import read_terms
-from raytrain.engine.model import build_model
-from raytrain.engine.transfer import to_device
+from raytrain.engine.data.transfer import to_device
+from raytrain.engine.learning.losses import read_terms
+from raytrain.engine.learning.model import build_model
 from raytrain.engine.workbench import Workbench
+from raytrain.engine.worker.group import Group
 
 GPU = torch.cuda.device_count() > 0
 DEVICE = torch.device("cuda:0" if GPU else "cpu")
@@ -73,7 +73,7 @@ class Parts:
         self.average = partial(torch._foreach_lerp_, [p.clone() for p in live], live, 1 - DECAY)
         # With the loss, as raytrain does it, which is faster than compiling the model alone.
         self._loss = torch.compile(task.loss, mode=mode) if mode else task.loss
-        self.batches = self._batches(bench, bench.stream.batches(0, batch_size), loader)
+        self.batches = self._batches(bench, bench.sampler.batches(0, batch_size), loader)
 
     def loss(self, batch):
         output = self._loss(self.net, batch)

@@ -1,23 +1,17 @@
 """`fit` and `tune`. Whatever can be refused is refused before torch or Ray is loaded."""
 
 import contextlib
-import secrets
 import shlex
 import sys
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from raytrain.config import Config, SweepConfig, overlay, split_settings, validate
+from raytrain.config import Config, SweepConfig, overlay, split_settings, split_sweep, validate
 from raytrain.errors import DivergedError, InputError, StorageError
-from raytrain.recipe import (
-    defaults_of,
-    file_being_imported,
-    identity_of,
-    in_job_folder,
-    lasting_place,
-    make_task,
-)
+from raytrain.places import in_job_folder
+from raytrain.recipe.arguments import defaults_of, make_task
+from raytrain.recipe.finding import file_being_imported
+from raytrain.recipe.identity import identity_of
 from raytrain.task import Task
 from raytrain.watching import Callback
 from raytrain.watching.rules import checked_callbacks, packed_rules
@@ -77,10 +71,10 @@ def tune(
     It takes the settings of `fit`, which every trial starts from, and those of `SweepConfig`.
     """
     callbacks = checked_callbacks(callbacks)
-    own = {key: settings.pop(key) for key in SweepConfig.model_fields if key in settings}
+    settings, own = split_sweep(settings)
     validate(SweepConfig, own)
     task, given, config = read_request(task, settings)
-    usual = {k: v for k, v in defaults_of(task).items() if k in SweepConfig.model_fields}
+    _, usual = split_sweep(defaults_of(task))
 
     from raytrain.search.sweep import run_sweep
 
@@ -153,7 +147,7 @@ def read_request(task: Any, settings: Mapping[str, Any]) -> tuple[Task, set[str]
     # Importing the task loads torch, so a misspelt setting is looked for first.
     validate(Config, of_run, partial=True)
     task = make_task(task, of_task)
-    usual = {k: v for k, v in defaults_of(task).items() if k not in SweepConfig.model_fields}
+    usual, _ = split_sweep(defaults_of(task))
     try:
         validate(Config, usual, partial=True)
     except InputError as error:
@@ -162,11 +156,11 @@ def read_request(task: Any, settings: Mapping[str, Any]) -> tuple[Task, set[str]
 
 
 def _locate(task: Task, config: Config) -> tuple[Config, "Folder"]:
+    from raytrain.store.destinations import destination, stamped
     from raytrain.store.folder import Folder
 
-    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    name = config.name or f"{type(task).__name__.lower()}-{stamp}"
-    root = Folder(lasting_place(config.storage))
+    name = config.name or stamped(type(task).__name__.lower())
+    root = destination(config.storage)
     (root / name).probe()
     if config.init_from and "://" not in config.init_from and not in_job_folder():
         config = config.replace(init_from=Folder(config.init_from).location)

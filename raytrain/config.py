@@ -27,12 +27,18 @@ def _number(value: Any) -> Any:
     return value
 
 
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 Whole = Annotated[int, BeforeValidator(_number), Field(ge=0)]
 Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
 Positive = Annotated[float, BeforeValidator(_number), Field(gt=0)]
 NonNegative = Annotated[float, BeforeValidator(_number), Field(ge=0)]
 Share = Annotated[NonNegative, Field(le=1)]
 Decay = Annotated[float, Field(gt=0, lt=1)]
+Seed = Annotated[Whole, Field(lt=2**32)]
+Place = Annotated[str, BeforeValidator(_path_as_text)]
 
 DEFAULT_STEPS = 1000
 
@@ -69,7 +75,7 @@ OPERATIONAL = frozenset(
 )
 
 
-def _setting(default: Any, description: str) -> Any:
+def setting(default: Any, description: str) -> Any:
     return Field(default, description=description)
 
 
@@ -78,94 +84,92 @@ class Config(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
-    steps: Count | None = _setting(None, f"Length in optimizer steps. Unset: {DEFAULT_STEPS}.")
-    epochs: Positive | None = _setting(None, "Length in passes over the data, in place of steps.")
-    batch_size: Count = _setting(64, "Examples per optimizer step, over all workers together.")
-    micro_batch_size: Count | None = _setting(
+    steps: Count | None = setting(None, f"Length in optimizer steps. Unset: {DEFAULT_STEPS}.")
+    epochs: Positive | None = setting(None, "Length in passes over the data, in place of steps.")
+    batch_size: Count = setting(64, "Examples per optimizer step, over all workers together.")
+    micro_batch_size: Count | None = setting(
         None, "Examples per forward pass. Unset: an even share. Halved if memory runs out."
     )
-    lr: Positive = _setting(1e-3, "Peak learning rate.")
-    weight_decay: NonNegative = _setting(0.01, "AdamW's decay, applied to matrices only.")
-    clip_norm: Positive | None = _setting(1.0, "Largest gradient norm; none turns clipping off.")
-    warmup_steps: Whole | None = _setting(None, "Steps of linear warm-up. Unset: 0.")
-    warmup_share: Share | None = _setting(None, "Warm-up as a share of the run, not in steps.")
-    schedule: Literal["constant", "cosine", "linear", "wsd", "step"] = _setting(
+    lr: Positive = setting(1e-3, "Peak learning rate.")
+    weight_decay: NonNegative = setting(0.01, "AdamW's decay, applied to matrices only.")
+    clip_norm: Positive | None = setting(1.0, "Largest gradient norm; none turns clipping off.")
+    warmup_steps: Whole | None = setting(None, "Steps of linear warm-up. Unset: 0.")
+    warmup_share: Share | None = setting(None, "Warm-up as a share of the run, not in steps.")
+    schedule: Literal["constant", "cosine", "linear", "wsd", "step"] = setting(
         "constant", "What follows warm-up: constant, cosine, linear, wsd or step."
     )
-    lr_floor: Share = _setting(0.0, "The share of lr that a schedule decays to.")
-    decay_share: Annotated[Share, Field(gt=0)] = _setting(
+    lr_floor: Share = setting(0.0, "The share of lr that a schedule decays to.")
+    decay_share: Annotated[Share, Field(gt=0)] = setting(
         0.2, "wsd: the last share of the run, over which the rate falls."
     )
-    milestones: list[Count] | None = _setting(
+    milestones: list[Count] | None = setting(
         None, "step: the steps at which the rate drops. Unset: 60% and 85% of the run."
     )
-    milestone_factor: Share = _setting(0.1, "step: what each milestone multiplies the rate by.")
-    ema_decay: Decay | list[Decay] | Literal["auto"] | None = _setting(
+    milestone_factor: Share = setting(0.1, "step: what each milestone multiplies the rate by.")
+    ema_decay: Decay | list[Decay] | Literal["auto"] | None = setting(
         None, "One decay, a list, or auto for several that suit the run's length."
     )
-    workers: Whole | tuple[Count, Count] | None = _setting(
+    workers: Whole | tuple[Count, Count] | None = setting(
         None,
         "A number, or min:max. 0 runs in this process without Ray. "
         "Unset: one per GPU (else 1) for fit, and 1 a trial for tune.",
     )
-    gpus_per_worker: Share | None = _setting(
+    gpus_per_worker: Share | None = setting(
         None, "0, 1, or a fraction for a run of one worker. Unset: 1 if the cluster has GPUs."
     )
-    cpus_per_worker: Positive | None = _setting(
+    cpus_per_worker: Positive | None = setting(
         None, "CPUs that a worker reserves, and torch's threads. Unset: a share of the node."
     )
-    gpu_type: str | None = _setting(None, "A Ray accelerator type, such as A100.")
-    loader_workers: Whole | None = _setting(
+    gpu_type: str | None = setting(None, "A Ray accelerator type, such as A100.")
+    loader_workers: Whole | None = setting(
         None, "Data-loading processes per worker. Unset: the spare CPUs on a GPU, else 0."
     )
-    precision: Literal["auto", "fp32", "tf32", "bf16"] = _setting(
+    precision: Literal["auto", "fp32", "tf32", "bf16"] = setting(
         "auto", "auto (bf16 autocast where the GPU has it), fp32, tf32 or bf16."
     )
-    compile: bool | Literal["graph", "both"] = _setting(
+    compile: bool | Literal["graph", "both"] = setting(
         False, "true: torch.compile the loss. graph: replay the step as a CUDA graph. Or both."
     )
-    profile: bool = _setting(False, "Write a torch profiler trace of five steps.")
-    deterministic: bool = _setting(False, "Use deterministic kernels, for exact repeats on a GPU.")
-    seed: Annotated[Whole, Field(lt=2**32)] = _setting(0, "Seeds the model, the order and noise.")
-    log_every: Count | None = _setting(
-        None, "Steps between logs. Unset: 50, or eval_every if less."
-    )
-    eval_every: Count | None = _setting(None, "Steps between evaluations. Unset: a tenth of a run.")
-    metrics_every: Count | None = _setting(
+    profile: bool = setting(False, "Write a torch profiler trace of five steps.")
+    deterministic: bool = setting(False, "Use deterministic kernels, for exact repeats on a GPU.")
+    seed: Seed = setting(0, "Seeds the model, the order and noise.")
+    log_every: Count | None = setting(None, "Steps between logs. Unset: 50, or eval_every if less.")
+    eval_every: Count | None = setting(None, "Steps between evaluations. Unset: a tenth of a run.")
+    metrics_every: Count | None = setting(
         None, "Steps between a task's own, costlier metrics. Unset: at each evaluation."
     )
-    checkpoint_every: Count | None = _setting(None, "Steps between checkpoints. Unset: by time.")
-    checkpoint_seconds: Positive | None = _setting(
+    checkpoint_every: Count | None = setting(None, "Steps between checkpoints. Unset: by time.")
+    checkpoint_seconds: Positive | None = setting(
         None, "Seconds between checkpoints. Unset: 30, or 100 times what the last one cost."
     )
-    keep_checkpoints: Count | Literal["all"] = _setting(
+    keep_checkpoints: Count | Literal["all"] = setting(
         2, "How many of the newest to keep, or all. The best weights are kept besides."
     )
-    init_from: str | None = _setting(
+    init_from: Place | None = setting(
         None, "A run, a sweep, or a safetensors or torch file whose weights a new run starts from."
     )
-    minimize: str | None = _setting(None, "The deciding metric. Unset: the task's, else val/loss.")
-    maximize: str | None = _setting(None, "The deciding metric, when higher is better.")
-    patience: Count | None = _setting(
+    minimize: str | None = setting(None, "The deciding metric. Unset: the task's, else val/loss.")
+    maximize: str | None = setting(None, "The deciding metric, when higher is better.")
+    patience: Count | None = setting(
         None, "Stop early after this many evaluations in a row that do not improve the score."
     )
-    min_improvement: NonNegative = _setting(0.0, "What a score must gain to count, for patience.")
-    check_split: bool = _setting(True, "Refuse a loss that depends on how its batch is split.")
-    max_failures: Whole = _setting(
+    min_improvement: NonNegative = setting(0.0, "What a score must gain to count, for patience.")
+    check_split: bool = setting(True, "Refuse a loss that depends on how its batch is split.")
+    max_failures: Whole = setting(
         10, "How often lost workers are replaced, with no new checkpoint between, before giving up."
     )
-    hang_seconds: Positive | None = _setting(
+    hang_seconds: Positive | None = setting(
         None, "When a step or an evaluation counts as hung. Unset: 300 and 1800, or more if slow."
     )
-    progress: bool = _setting(True, "A live display in a terminal or a notebook. false: lines.")
-    trackers: list[Literal["mlflow", "wandb"]] | None = _setting(
+    progress: bool = setting(True, "A live display in a terminal or a notebook. false: lines.")
+    trackers: list[Literal["mlflow", "wandb"]] | None = setting(
         None, "Where else the metrics go: mlflow, wandb, or both."
     )
-    project: str | None = _setting(
+    project: str | None = setting(
         None, "The MLflow experiment or W&B project. Unset: the environment's, else raytrain."
     )
-    name: str | None = _setting(None, "The folder in storage. A name used before continues.")
-    storage: str = _setting("~/ray_results", "A folder or URI that every node can reach.")
+    name: str | None = setting(None, "The folder in storage. A name used before continues.")
+    storage: Place = setting("~/ray_results", "A folder or URI that every node can reach.")
 
     @field_validator("ema_decay", "milestones", "trackers", mode="before")
     @classmethod
@@ -181,11 +185,6 @@ class Config(BaseModel):
     @classmethod
     def _split_range(cls, value: Any) -> Any:
         return value.split(":") if isinstance(value, str) and ":" in value else value
-
-    @field_validator("storage", "init_from", mode="before")
-    @classmethod
-    def _accept_path(cls, value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @field_validator("name")
     @classmethod
@@ -253,14 +252,14 @@ class SweepConfig(BaseModel):
 
     model_config = Config.model_config
 
-    trials: Count | None = _setting(None, "Settings to try. Unset: 16, or each point of a grid.")
-    space: Any = _setting("default", "A name in tune_spaces/, a TOML file, or a dict of domains.")
-    scheduler: Any = _setting("halving", "halving, pbt, none, or a Ray Tune scheduler.")
-    searcher: Any = _setting(None, "A Ray Tune searcher, in place of the default search.")
-    search_seed: Whole | None = _setting(None, "Seeds the choice of trials alone. Unset: seed.")
-    tune_callbacks: list[Any] = _setting([], "Ray Tune callbacks.")
-    concurrency: Count | None = _setting(None, "Most trials at once. Unset: what the cluster fits.")
-    max_seconds: Positive | None = _setting(None, "A limit on the sweep's wall time.")
+    trials: Count | None = setting(None, "Settings to try. Unset: 16, or each point of a grid.")
+    space: Any = setting("default", "A name in tune_spaces/, a TOML file, or a dict of domains.")
+    scheduler: Any = setting("halving", "halving, pbt, none, or a Ray Tune scheduler.")
+    searcher: Any = setting(None, "A Ray Tune searcher, in place of the default search.")
+    search_seed: Whole | None = setting(None, "Seeds the choice of trials alone. Unset: seed.")
+    tune_callbacks: list[Any] = setting([], "Ray Tune callbacks.")
+    concurrency: Count | None = setting(None, "Most trials at once. Unset: what the cluster fits.")
+    max_seconds: Positive | None = setting(None, "A limit on the sweep's wall time.")
 
 
 def overlay(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -286,6 +285,12 @@ def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
     """The settings of the run, and the task's constructor arguments."""
     of_task = {k.removeprefix("task."): v for k, v in settings.items() if k.startswith("task.")}
     return {k: v for k, v in settings.items() if not k.startswith("task.")}, of_task
+
+
+def split_sweep(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings that `fit` has too, and those of `tune` alone."""
+    of_sweep = {k: v for k, v in settings.items() if k in SweepConfig.model_fields}
+    return {k: v for k, v in settings.items() if k not in of_sweep}, of_sweep
 
 
 def validate(schema: type[BaseModel], values: Mapping[str, Any], partial: bool = False) -> Any:

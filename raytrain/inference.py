@@ -1,24 +1,20 @@
 """`restore`, `evaluate` and `predict`: using a stored run's best weights."""
 
 import os
-import secrets
-import time
 from collections.abc import Mapping
 from typing import Any
 
 from raytrain.config import Config, overlay, split_settings, validate
 from raytrain.errors import InputError
-from raytrain.recipe import lasting_place, stored_task
+from raytrain.options import PLACEMENT, Predicting, Restoring, Scoring, read_options
+from raytrain.recipe.identity import stored_task
 from raytrain.results import Run, Sweep, best_run
-from raytrain.store.folder import Folder
+from raytrain.store.destinations import destination, refuse_if_there, stamped
 from raytrain.tables.predictions import WRITERS, write_rows
 from raytrain.task import Task, defines
 
 RunLike = Run | Sweep | str | os.PathLike[str]
 TaskLike = Task | type[Task] | str | None
-
-PLACEMENT = ("workers", "gpus_per_worker", "cpus_per_worker", "gpu_type", "loader_workers")
-SETTINGS = (*PLACEMENT, "micro_batch_size", "precision", "max_failures", "hang_seconds")
 
 
 def restore(run: RunLike, task: TaskLike = None, **settings: Any) -> tuple[Any, Any]:
@@ -26,14 +22,14 @@ def restore(run: RunLike, task: TaskLike = None, **settings: Any) -> tuple[Any, 
 
     The arguments are as for `evaluate`.
     """
-    found = best_run(run)
+    found, (_, settings) = best_run(run), read_options(Restoring, settings)
     task, config = _prepare(found, task, settings | {"workers": 0})
 
-    from raytrain.engine import seeds
-    from raytrain.engine.group import Group
-    from raytrain.engine.process import local_device
     from raytrain.engine.scoring import stored_model
     from raytrain.engine.workbench import Bench
+    from raytrain.engine.worker import seeds
+    from raytrain.engine.worker.group import Group
+    from raytrain.engine.worker.process import local_device
 
     with seeds.preserved(device := local_device(config)):
         return task, stored_model(Bench(task, config, Group(device)), config, found).eval()
@@ -47,6 +43,7 @@ def evaluate(
     `task` is needed only if the run's own cannot be found again. `**{"task.data": ...}` changes
     its settings, and the others say where to run.
     """
+    _, settings = read_options(Scoring, settings | {"split": split})
     found = best_run(run)
     return _score(found, *_prepare(found, task, settings), split, predictions=False)
 
@@ -62,30 +59,24 @@ def predict(
 
     `out` is a new .parquet or .jsonl file, by default in the run's folder.
     """
-    found = best_run(run)
-    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    file = found.folder / f"predictions/{split}-{stamp}.parquet"
-    if out is not None:
-        file = Folder(lasting_place(os.fspath(out)))
+    asked, settings = read_options(Predicting, settings | {"split": split, "out": out})
+    found, name = best_run(run), stamped(split)
+    file = destination(asked.out) if asked.out else found.folder / f"predictions/{name}.parquet"
     kind = os.path.splitext(file.name)[1].lower()
     if kind not in WRITERS:
         raise InputError(f"out={file} must end in .parquet or .jsonl.")
-    if file.parent.exists(file.name):
-        raise InputError(f"{file} is there already. Delete it, or give another out.")
+    refuse_if_there(file)
     task, config = _prepare(found, task, settings)
     if not (defines(task, "predict") or defines(task, "evaluate")):
         raise InputError(f"{type(task).__name__} needs a predict() method for this.")
-    file.parent.write(f".{stamp}")  # fail now, not after the work
-    file.parent.delete(f".{stamp}")
+    file.parent.write(f".{name}")  # fail now, not after the work
+    file.parent.delete(f".{name}")
     write_rows(_score(found, task, config, split, predictions=True), file, kind)
     return str(file)
 
 
 def _prepare(run: Run, task: TaskLike, settings: Mapping[str, Any]) -> tuple[Task, Config]:
     of_run, of_task = split_settings(settings)
-    validate(Config, of_run, partial=True)
-    for name in of_run.keys() - SETTINGS:
-        raise InputError(f"{name} has no use here. Give task.* or any of: {', '.join(SETTINGS)}.")
     # The run may have trained on quite another machine.
     anew = dict.fromkeys(PLACEMENT) | {"compile": False, "ema_decay": None}
     if run.config.precision == "bf16":
@@ -99,8 +90,8 @@ def _score(run: Run, task: Task, config: Config, split: str, predictions: bool) 
 
     request = Request(run.folder.location, split, predictions)
     if config.workers == 0:
-        from raytrain.engine.group import Group
-        from raytrain.engine.process import local_device
+        from raytrain.engine.worker.group import Group
+        from raytrain.engine.worker.process import local_device
 
         return score(task, config, request, Group(local_device(config)))
 

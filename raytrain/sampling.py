@@ -2,34 +2,18 @@
 
 import os
 import re
-import secrets
-import time
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BaseModel, Field
-
-from raytrain.config import Config, NonNegative, Positive, Whole, split_settings, validate
-from raytrain.errors import InputError, did_you_mean
+from raytrain.config import split_settings
+from raytrain.errors import InputError
 from raytrain.inference import RunLike, TaskLike, restore
-from raytrain.recipe import lasting_place, stored_task
+from raytrain.options import Sampling, read_options
+from raytrain.recipe.identity import stored_task
 from raytrain.results import Run, best_run
+from raytrain.store.destinations import destination, names_a_folder, refuse_if_there, stamped
 from raytrain.store.folder import Folder
 
-_PLACEMENT = ("gpus_per_worker",)
 _MOST_LETTERS_IN_A_NAME = 40
-
-
-class SampleConfig(BaseModel):
-    model_config = Config.model_config
-
-    out: Annotated[str, Field(min_length=1)] | None = Field(
-        None, description="A new name for the files, or a folder. Unset: the run's samples/."
-    )
-    seconds: Positive | None = Field(None, description="The length. Unset: a typical one.")
-    seed: Annotated[Whole, Field(lt=2**32)] = Field(0, description="Another gives another sample.")
-    guidance: NonNegative | None = Field(
-        None, description="How strongly to follow the text; 1 is no guidance. Unset: the task's."
-    )
 
 
 def sample(run: RunLike, text: str, task: TaskLike = None, **settings: Any) -> list[str]:
@@ -38,9 +22,8 @@ def sample(run: RunLike, text: str, task: TaskLike = None, **settings: Any) -> l
     The settings are `out`, `seconds`, `seed`, `guidance`, `gpus_per_worker` and `task.*`. `task`
     is needed only if the run's own cannot be found again.
     """
-    own, of_task = split_settings(settings)
-    placement = {name: own.pop(name) for name in _PLACEMENT if name in own}
-    config = _checked(own)
+    config, others = read_options(Sampling, settings)
+    placement, of_task = split_settings(others)
     if not isinstance(text, str) or not text.strip():
         raise InputError(f'Give the text to generate for, such as "a person jumps", not {text!r}.')
     if re.search("[\ud800-\udfff]", text):
@@ -53,7 +36,7 @@ def sample(run: RunLike, text: str, task: TaskLike = None, **settings: Any) -> l
             "motion-diffusion and tasks with a sample_files() method can."
         )
 
-    from raytrain.engine import seeds
+    from raytrain.engine.worker import seeds
 
     sampler, model = restore(found, sampler, **placement)
     with seeds.preserved(sampler.device):
@@ -61,36 +44,20 @@ def sample(run: RunLike, text: str, task: TaskLike = None, **settings: Any) -> l
         files = sampler.sample_files(model, text.strip(), config.seconds, config.guidance)
     folder, stem = _place(found, text, config.out, list(files))
     for suffix in files:
-        if folder.exists(stem + suffix):
-            raise InputError(
-                f"{folder / (stem + suffix)} is there already. Delete it, or give another out."
-            )
+        refuse_if_there(folder / (stem + suffix))
     for suffix, content in files.items():
         folder.write(stem + suffix, content)
     return [str(folder / (stem + suffix)) for suffix in files]
 
 
-def _checked(settings: dict[str, Any]) -> SampleConfig:
-    known = [*SampleConfig.model_fields, *_PLACEMENT]
-    for name in settings.keys() - known:
-        raise InputError(
-            f"sample has no setting {name!r}.{did_you_mean(name, known)} "
-            f"Give task.* or any of: {', '.join(known)}."
-        )
-    if isinstance(settings.get("out"), os.PathLike):
-        settings = settings | {"out": os.fspath(settings["out"])}
-    return validate(SampleConfig, settings)
-
-
 def _place(run: Run, text: str, out: str | None, suffixes: list[str]) -> tuple[Folder, str]:
     """The files' folder, and their name without its suffix."""
     words = re.findall(r"[^\W_]+", text.lower()[:_MOST_LETTERS_IN_A_NAME])
-    fresh = "-".join([*words, time.strftime("%Y%m%d-%H%M%S"), secrets.token_hex(2)])
     if out is None:
-        return run.folder / "samples", fresh
-    place = Folder(lasting_place(out))
-    if out.partition("?")[0].endswith("/") or (place.is_local and os.path.isdir(place.path)):
-        return place, fresh
+        return run.folder / "samples", stamped(*words)
+    place = destination(out)
+    if names_a_folder(out):
+        return place, stamped(*words)
     stem, suffix = os.path.splitext(place.name)
     if suffix.lower() in suffixes:
         return place.parent, stem

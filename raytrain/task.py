@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from raytrain.config import Config
-    from raytrain.engine.group import Group
+    from raytrain.engine.worker.group import Group
 
 
 class Task:

@@ -8,7 +8,7 @@ import pytest
 import raytrain
 from raytrain import cli
 from raytrain.config import Config, SweepConfig, validate
-from raytrain.recipe import make_task
+from raytrain.recipe.arguments import make_task
 from raytrain.settings_input import parse_words
 
 TASK = """

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toys import Regression
 
-from raytrain.engine.seeds import derive
-from raytrain.engine.shuffle import by_row_group, permuted
-from raytrain.engine.stream import Stream
+from raytrain.engine.data.sampler import Sampler
+from raytrain.engine.data.shuffle import by_row_group, permuted
+from raytrain.engine.worker.seeds import derive
 
 seeds = st.integers(0, 2**64 - 1)
 
@@ -37,15 +37,15 @@ def test_the_row_group_order_is_whole_seekable_and_local(sizes, window, seed, da
 def test_an_ordinary_dataset_keeps_the_order_that_stored_runs_have():
     size = 150_001
     epochs = [np.random.default_rng(derive(7, "order", e)).permutation(size) for e in (0, 1)]
-    batches = Stream(Regression(), range(size), 7, None).batches(3, 1000)
+    batches = Sampler(Regression(), range(size), 7, None).batches(3, 1000)
     read = np.concatenate(list(itertools.islice(batches, 200)))
     assert np.array_equal(read, np.concatenate(epochs)[3000:203_000])
 
 
 def test_a_billion_examples_are_mixed_in_little_memory():
-    stream = Stream(Regression(), range(10**9), 0, None)
+    sampler = Sampler(Regression(), range(10**9), 0, None)
     tracemalloc.start()
-    first, next_epoch = (next(stream.batches(step, 100_000)) for step in (0, 10_000))
+    first, next_epoch = (next(sampler.batches(step, 100_000)) for step in (0, 10_000))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**24

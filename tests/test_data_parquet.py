@@ -27,9 +27,9 @@ from toys import (
 
 import raytrain
 from raytrain import InputError, ParquetDataset
-from raytrain.engine.group import Group
-from raytrain.engine.stream import Stream
+from raytrain.engine.data.sampler import Sampler
 from raytrain.engine.workbench import Workbench
+from raytrain.engine.worker.group import Group
 
 
 def write(path, columns, rows_per_group=None, **options):
@@ -153,7 +153,7 @@ def test_an_epoch_reads_each_row_group_once_and_holds_a_window(tmp_path, reads):
 def test_each_epoch_mixes_other_row_groups(tmp_path):
     data = ParquetDataset(write(tmp_path / "a.parquet", {"id": np.arange(640)}, 10))
     assert data.window == 16
-    first, second = itertools.islice(Stream(Regression(), data, 0, None).batches(0, 640), 2)
+    first, second = itertools.islice(Sampler(Regression(), data, 0, None).batches(0, 640), 2)
     assert set(first[:160] // 10) != set(second[:160] // 10)
 
 

@@ -22,8 +22,8 @@ from toys import (
 
 import raytrain
 from raytrain import InputError
-from raytrain.engine.group import Group
 from raytrain.engine.workbench import Workbench
+from raytrain.engine.worker.group import Group
 
 SETTINGS = {"steps": 7, "batch_size": 8, "lr": 0.01, "ema_decay": None, "eval_every": 7}
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from toys import Regression, assert_same_run, note, notes, points, values
 
-from raytrain.engine import validation_cache
+from raytrain.engine.data import validation_cache
 
 SETTINGS = {"steps": 4, "batch_size": 4, "eval_every": 2, "ema_decay": [0.5, 0.9]}
 

@@ -28,7 +28,7 @@ from toys import (
 )
 
 import raytrain
-from raytrain.engine.averages import Averages
+from raytrain.engine.learning.averages import Averages
 from raytrain.engine.nested import map_tensors
 
 
@@ -336,7 +336,7 @@ def test_a_loader_process_frees_nothing_of_its_parents(fit, tmp_path):
 
 
 def test_a_dataset_with_an_open_file_is_not_forked_by_default():
-    from raytrain.engine.loading import Source
+    from raytrain.engine.data.loading import Source
 
     data = Noisy().dataset("train")
     assert Source(Noisy(), data, "train").can_fork
@@ -406,10 +406,10 @@ def test_a_step_reads_nothing_from_the_device():
     """A meta tensor has no value, so any read of one raises."""
     import contextlib
 
-    from raytrain.engine.group import Group
-    from raytrain.engine.schedule import resolve
-    from raytrain.engine.step import Learner
-    from raytrain.engine.stream import Piece
+    from raytrain.engine.data.sampler import Piece
+    from raytrain.engine.learning.schedule import resolve
+    from raytrain.engine.learning.step import Learner
+    from raytrain.engine.worker.group import Group
 
     task, meta = Tokens(), torch.device("meta")
     config = resolve(raytrain.Config(batch_size=8, micro_batch_size=4, ema_decay=[0.9, 0.99]))

@@ -28,10 +28,10 @@ from toys import (
 )
 
 import raytrain
-from raytrain.engine.group import Group
 from raytrain.engine.jobs import Job, Report
 from raytrain.engine.startup import check_split
 from raytrain.engine.workbench import Workbench
+from raytrain.engine.worker.group import Group
 from raytrain.runtime.hangs import Attempt, Beat, Patience
 from raytrain.runtime.mailbox import Mailbox
 from raytrain.store import folder

@@ -22,7 +22,7 @@ from toys import (
 )
 
 import raytrain
-from raytrain.engine import transfer
+from raytrain.engine.data import transfer
 
 pytestmark = pytest.mark.gpu
 SETTINGS = {"steps": 15, "batch_size": 12, "lr": 0.02, "ema_decay": 0.9, "warmup_steps": 4}

@@ -9,7 +9,7 @@ from torch import nn
 from toys import Regression
 
 import raytrain
-from raytrain.engine.host_effects import layout, nothing_frozen, task_marks
+from raytrain.engine.learning.host_effects import layout, nothing_frozen, task_marks
 
 
 @pytest.fixture

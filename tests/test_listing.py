@@ -9,7 +9,7 @@ import pytest
 
 import raytrain
 from raytrain import cli
-from raytrain.listing import list_entries
+from raytrain.cli.listing import list_entries
 from raytrain.store import holder
 from raytrain.store.folder import Folder
 

@@ -7,11 +7,11 @@ import torch
 from toys import InOrder, Regression, assert_same_run, note, notes, plain_torch, series
 
 import raytrain
-from raytrain.engine.group import Group
-from raytrain.engine.losses import Terms
-from raytrain.engine.meter import Meter
-from raytrain.engine.step import Outcome
-from raytrain.engine.stream import Stream
+from raytrain.engine.data.sampler import Sampler
+from raytrain.engine.learning.losses import Terms
+from raytrain.engine.learning.step import Outcome
+from raytrain.engine.measuring.meter import Meter
+from raytrain.engine.worker.group import Group
 
 SETTINGS = {"batch_size": 12, "lr": 0.02, "log_every": 5, "eval_every": 5}
 
@@ -37,8 +37,8 @@ def test_epochs_of_uneven_length_are_counted_across_a_pause(fit):
 
 
 def test_a_rank_that_gets_no_batch_counts_the_epochs_too():
-    stream = Stream(InOrder(), range(40), seed=0, lengths=None)
-    assert list(itertools.islice(stream.epochs(1, 30), 3)) == [1.5, 2.25, 3.0]
+    sampler = Sampler(InOrder(), range(40), seed=0, lengths=None)
+    assert list(itertools.islice(sampler.epochs(1, 30), 3)) == [1.5, 2.25, 3.0]
 
 
 def test_a_checkpoint_that_has_no_epoch_gives_no_mean_of_half_of_one():

@@ -15,8 +15,8 @@ from test_watching import NOISY, Below, first_stop
 from toys import Fragile, Regression, series, wait_for
 
 from raytrain.config import Config
-from raytrain.engine.gauge import Gauge
-from raytrain.engine.group import Group
+from raytrain.engine.measuring.gauge import Gauge
+from raytrain.engine.worker.group import Group
 from raytrain.watching import Callback
 
 

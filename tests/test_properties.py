@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from toys import Regression
 
 from raytrain import Config
-from raytrain.engine.schedule import candidate_decays, rate_factor, resolve
-from raytrain.engine.stream import Stream
+from raytrain.engine.data.sampler import Sampler
+from raytrain.engine.learning.schedule import candidate_decays, rate_factor, resolve
 from raytrain.search.axes import Range
 from raytrain.store import trees
 
@@ -27,26 +27,26 @@ class Uneven(Regression):
 
 @given(small, small, st.integers(0, 30), st.sampled_from([Regression, Uneven]))
 def test_seeking_equals_reading_from_the_start(examples, batch, start, task):
-    stream = Stream(task(), range(examples), 3, None)
-    read = list(itertools.islice(stream.batches(0, batch), start, start + 3))
-    assert np.array_equal(read, list(itertools.islice(stream.batches(start, batch), 3)))
+    sampler = Sampler(task(), range(examples), 3, None)
+    read = list(itertools.islice(sampler.batches(0, batch), start, start + 3))
+    assert np.array_equal(read, list(itertools.islice(sampler.batches(start, batch), 3)))
 
 
 @given(small, small)
 def test_the_stream_is_one_whole_shuffle_after_another(examples, batch):
-    batches = Stream(Regression(), range(examples), 0, None).batches(0, batch)
+    batches = Sampler(Regression(), range(examples), 0, None).batches(0, batch)
     epochs = np.concatenate(list(itertools.islice(batches, examples))).reshape(batch, examples)
     assert (np.sort(epochs) == np.arange(examples)).all()
 
 
 @given(small, st.none() | small, st.integers(1, 6))
 def test_the_ranks_share_out_exactly_the_steps_batch(batch, micro, workers):
-    stream = Stream(Regression(), range(23), 0, None)
+    sampler = Sampler(Regression(), range(23), 0, None)
     config = Config(steps=3, batch_size=batch, micro_batch_size=micro)
-    pieces = [p for rank in range(workers) for p in stream.pieces(config, 2, rank, workers)]
+    pieces = [p for rank in range(workers) for p in sampler.pieces(config, 2, rank, workers)]
     pieces.sort(key=lambda piece: piece.number)
     assert np.array_equal(
-        np.concatenate([p.indices for p in pieces]), next(stream.batches(2, batch))
+        np.concatenate([p.indices for p in pieces]), next(sampler.batches(2, batch))
     )
     assert all(0 < len(p.indices) <= (micro or math.ceil(batch / workers)) for p in pieces)
 

@@ -10,7 +10,7 @@ from toys import Regression
 
 from raytrain import Config, InputError, cli
 from raytrain.cli.reference import page
-from raytrain.recipe import make_task
+from raytrain.recipe.arguments import make_task
 from raytrain.search.space import load_space
 from raytrain.settings_input import Word, parse_words
 

@@ -24,10 +24,11 @@ from toys import Crash, Fragile, Noisy, Regression, assert_equal, assert_same_ru
 
 import raytrain
 from raytrain import cli
+from raytrain.cli.summaries import describe_sweep
+from raytrain.credentials import public
 from raytrain.output import log, tensorboard
 from raytrain.store import folder, history, holder, remote
-from raytrain.store.folder import Folder, public
-from raytrain.summaries import describe_sweep
+from raytrain.store.folder import Folder
 
 SETTINGS = {"steps": 9, "batch_size": 8, "ema_decay": 0.8, "checkpoint_every": 3, "eval_every": 3}
 DATA = f"s3://{KEY}:{SECRET}@data/set?region=x&session_token=hidden"

@@ -14,7 +14,7 @@ from toys import values
 from transformers import BertTokenizer
 
 from raytrain import InputError
-from raytrain.recipe import make_task
+from raytrain.recipe.arguments import make_task
 from raytrain.tasks.text import Seq2Seq, TextClassification, TokenClassification
 from raytrain.tasks.text.scores import entity_f1, word_error_rate
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from toys import Regression, Tokens, assert_close, plain_torch
 
 from raytrain import Config, InputError
-from raytrain.engine.by_length import CPU_PASS_COST, cheapest_cuts
-from raytrain.engine.stream import Stream, largest_micro_batch
+from raytrain.engine.data.by_length import CPU_PASS_COST, cheapest_cuts
+from raytrain.engine.data.sampler import Sampler, largest_micro_batch
 
 lengths_lists = st.lists(st.integers(0, 300), min_size=1, max_size=9)
 
@@ -19,9 +19,9 @@ lengths_lists = st.lists(st.integers(0, 300), min_size=1, max_size=9)
 def shares(lengths, workers, device="cpu", **settings):
     task = Regression()
     task.device = torch.device(device)
-    stream = Stream(task, range(len(lengths)), 0, np.array(lengths, float))
+    sampler = Sampler(task, range(len(lengths)), 0, np.array(lengths, float))
     config = Config(steps=1, batch_size=len(lengths), **settings)
-    return config, [list(stream.pieces(config, 0, rank, workers)) for rank in range(workers)]
+    return config, [list(sampler.pieces(config, 0, rank, workers)) for rank in range(workers)]
 
 
 @given(lengths_lists)

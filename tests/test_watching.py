@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from toys import Crash, Fragile, Regression, assert_equal, assert_same_run, series, wait_for
 
 import raytrain
+from raytrain.cli.summaries import describe_run
 from raytrain.config import Config
-from raytrain.engine.group import Group
 from raytrain.engine.stopping import Stopping
+from raytrain.engine.worker.group import Group
 from raytrain.settings_input import read_settings
 from raytrain.store import history
 from raytrain.store.folder import Folder
-from raytrain.summaries import describe_run
 from raytrain.watching import Callback, feed
 
 NOISY = {"steps": 60, "batch_size": 8, "lr": 0.2, "eval_every": 2}

@@ -17,7 +17,7 @@ from ray.tune.schedulers import ASHAScheduler
 
 from raytrain import Config
 from raytrain.engine.jobs import Report
-from raytrain.engine.schedule import candidate_decays, resolve, rung_step
+from raytrain.engine.learning.schedule import candidate_decays, resolve, rung_step
 from raytrain.search.policies import Halving
 from raytrain.search.proposals import DefaultProposer
 from raytrain.search.space import load_space

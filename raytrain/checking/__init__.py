@@ -4,7 +4,7 @@ from typing import Any
 
 from raytrain.api import read_request
 from raytrain.checking.findings import Findings
-from raytrain.config import SweepConfig, validate
+from raytrain.config import SweepConfig, split_sweep, validate
 from raytrain.task import Task
 
 
@@ -14,7 +14,7 @@ def check(task: Task | type[Task] | str, **settings: Any) -> Findings:
     The arguments are those of `fit` or `tune`. What would stop a run at once is raised, as it is
     there. What would go wrong later is in the result's `faults` and `warnings`.
     """
-    of_sweep = {key: settings.pop(key) for key in SweepConfig.model_fields if key in settings}
+    settings, of_sweep = split_sweep(settings)
     validate(SweepConfig, of_sweep)
     task, _, config = read_request(task, settings)
 

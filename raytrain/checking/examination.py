@@ -13,13 +13,14 @@ from raytrain.checking.findings import Findings
 from raytrain.checking.rehearsal import SAVED, STEPS, Rehearsal, copy_of, rehearse
 from raytrain.checking.traces import differing
 from raytrain.config import Config
-from raytrain.engine.blame import users_trace
-from raytrain.engine.group import Group
-from raytrain.engine.process import local_device, torch_settings
-from raytrain.engine.stream import largest_micro_batch
+from raytrain.engine.data.sampler import largest_micro_batch
+from raytrain.engine.worker.blame import users_trace
+from raytrain.engine.worker.group import Group
+from raytrain.engine.worker.process import local_device, torch_settings
 from raytrain.errors import InputError, Regroup
 from raytrain.output.log import short
-from raytrain.recipe import identity_of, recipe_for
+from raytrain.recipe.identity import identity_of
+from raytrain.recipe.shipping import recipe_for
 from raytrain.store.folder import Folder
 from raytrain.store.manifests import prune
 from raytrain.task import Task

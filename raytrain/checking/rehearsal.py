@@ -14,12 +14,12 @@ from torch.utils.data import IterableDataset
 
 from raytrain.checking.traces import Trace, trace_of
 from raytrain.config import DEFAULT_STEPS, Config
-from raytrain.engine.group import Group
-from raytrain.engine.iterables import Streamed
-from raytrain.engine.loading import Source
+from raytrain.engine.data.iterables import Streamed
+from raytrain.engine.data.loading import Source
+from raytrain.engine.data.ray_data import is_ray_data
 from raytrain.engine.loop import Training
-from raytrain.engine.ray_data import is_ray_data
 from raytrain.engine.workbench import Workbench
+from raytrain.engine.worker.group import Group
 from raytrain.errors import RaytrainError
 from raytrain.store.folder import Folder
 from raytrain.task import Task, defines
@@ -119,7 +119,7 @@ def _shortened(bench: Workbench, config: Config) -> Config:
     """The run keeps its length, which the schedule and the task may depend on."""
     steps = config.steps or DEFAULT_STEPS
     if config.epochs:
-        steps = bench.stream.steps_in(config.epochs, config.batch_size)
+        steps = bench.sampler.steps_in(config.epochs, config.batch_size)
     periods = {"log_every": 1, "eval_every": SAVED, "metrics_every": None, "checkpoint_every": None}
     return config.replace(
         steps=max(steps, STEPS + 1), epochs=None, checkpoint_seconds=1e9, **periods

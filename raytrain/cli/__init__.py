@@ -1,14 +1,15 @@
 """The `raytrain` command."""
 
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from cyclopts import App, CycloptsError, Parameter
 
 import raytrain
 from raytrain.cli import reference
-from raytrain.errors import InputError, RaytrainError, Terminated, did_you_mean
+from raytrain.errors import InputError, RaytrainError, Terminated
+from raytrain.options import Reporting, read_options
 from raytrain.settings_input import check_size, parse_words, read_file
 
 _HELP_FLAGS = ("--help", "-h")
@@ -37,7 +38,7 @@ def fit(*words: Words) -> None:
     task, settings = _task_and_settings(words)
     run = raytrain.fit(task, **settings)
 
-    from raytrain.summaries import describe_run
+    from raytrain.cli.summaries import describe_run
 
     print(describe_run(run))
 
@@ -48,7 +49,7 @@ def tune(*words: Words) -> None:
     task, settings = _task_and_settings(words)
     sweep = raytrain.tune(task, **settings)
 
-    from raytrain.summaries import describe_sweep
+    from raytrain.cli.summaries import describe_sweep
 
     print(describe_sweep(sweep))
 
@@ -67,7 +68,7 @@ def runs(
     storage: Annotated[str, _argument("STORAGE", "A folder or URI.")] = reference.STORAGE, /
 ) -> None:
     """List runs and sweeps, newest first."""
-    from raytrain.listing import describe_storage
+    from raytrain.cli.listing import describe_storage
 
     print(describe_storage(storage.removeprefix("storage=")))
 
@@ -75,8 +76,10 @@ def runs(
 @app.command(help_epilogue=reference.settings_help("report"), sort_key=4)
 def report(run: Stored, /, *words: Annotated[str, _argument("WORD", "out=FILE")]) -> None:
     """Write a run's or a sweep's HTML page, as in: raytrain report RUN"""
-    settings = _settings(words, known=["out"])
-    print(raytrain.write_report(run, **settings))
+    settings = _settings(words)
+    if "task" in settings:
+        raise InputError(f"Cannot place {settings['task']!r}. For a file, write out=FILE.")
+    print(raytrain.write_report(run, read_options(Reporting, settings)[0].out))
 
 
 @app.command(name="eval", help_epilogue=reference.settings_help("eval"), sort_key=5)
@@ -122,17 +125,11 @@ def completion() -> None:
     print(SCRIPT)
 
 
-def _settings(words: Sequence[str], known: Collection[str] | None = None) -> dict[str, Any]:
+def _settings(words: Sequence[str]) -> dict[str, Any]:
     """For a command that is given a run."""
     settings = parse_words(words, _read)
     for key in settings.keys() & {"run", "text"}:
         raise InputError(f"The {key} is given by its place, without {key}=.")
-    for key in settings.keys() - known if known else ():
-        word = settings[key] if key == "task" else key
-        raise InputError(
-            f"Cannot place {word!r}.{did_you_mean(key, known or ())} "
-            f"This command takes only {', '.join(f'{name}=...' for name in known or ())}"
-        )
     return settings
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from raytrain.cli.reference import SCHEMAS, settings_of
-from raytrain.recipe import BUILT_IN
+from raytrain.recipe.finding import BUILT_IN
 
 # Where this offers nothing, bash completes a file's name.
 SCRIPT = "complete -o default -o nospace -C 'raytrain __complete_line' raytrain"

@@ -11,12 +11,20 @@ from pydantic import BaseModel
 
 from raytrain.config import OPERATIONAL, Config, SweepConfig, split_settings
 from raytrain.errors import InputError
+from raytrain.options import Exporting, Options, Predicting, Reporting, Sampling, Scoring
 
 STORAGE: str = Config.model_fields["storage"].default
 SCHEMAS: dict[str, list[type[BaseModel]]] = {
     "fit": [Config],
     "check": [Config],
     "tune": [SweepConfig, Config],
+}
+OPTIONS: dict[str, type[Options]] = {
+    "eval": Scoring,
+    "predict": Predicting,
+    "report": Reporting,
+    "sample": Sampling,
+    "export": Exporting,
 }
 
 
@@ -28,58 +36,25 @@ class Setting(NamedTuple):
     choices: tuple[str, ...] = ()
 
 
-_TASK = Setting("task.KEY", "VALUE", "Other settings for the task, such as task.data.")
-_SCORING = [
-    Setting("split", "test", "The split to run over.", ("train", "val", "test")),
-    _TASK,
-    Setting("workers", "N", "And the other settings of fit that say where and how it runs."),
-]
-_OTHERS = {
-    "eval": _SCORING,
-    "predict": [*_SCORING, Setting("out", "FILE", "A new .parquet or .jsonl file.")],
-    "report": [Setting("out", "FILE", "Where the page goes. Unset: the run's folder.")],
-    "sample": [
-        Setting("out", "PATH", "A new name for the files, or a folder. Unset: the run's samples/."),
-        Setting("seconds", "N", "The length. Unset: a typical one."),
-        Setting("seed", "0", "Another gives another sample."),
-        Setting("guidance", "N", "How strongly to follow the text. Unset: the task's."),
-        _TASK,
-    ],
-    "export": [
-        Setting(
-            "format",
-            "safetensors",
-            "The whole model. Or adapters, huggingface or mardm.",
-            ("safetensors", "adapters", "huggingface", "mardm"),
-        ),
-        Setting(
-            "weights",
-            "best",
-            "Or last, average (the default for mardm), or a decay such as 0.99.",
-            ("best", "last", "average"),
-        ),
-        Setting("out", "PATH", "A new file or folder, or a URI. Unset: the run's exports/."),
-        Setting("name", "mardm", "The model's key in the dict of format=mardm."),
-        _TASK,
-    ],
-}
-
-
 def settings_of(command: str) -> list[Setting]:
-    of_schemas = [setting for schema in SCHEMAS.get(command, []) for setting in _fields(schema)]
-    return of_schemas or _OTHERS.get(command, [])
+    if not (options := OPTIONS.get(command)):
+        return [setting for schema in SCHEMAS.get(command, []) for setting in _fields(schema)]
+    shared = [setting for setting in _fields(Config) if setting.name in options.shared]
+    of_task = Setting("task.KEY", "VALUE", "Other settings for the task, such as task.data.")
+    return [*_fields(options), *([of_task] if options.builds_task else []), *shared]
 
 
 def settings_help(command: str) -> str:
-    if command not in SCHEMAS:
-        return _columns("Settings:", settings_of(command))
     listed = _columns("Settings, with their defaults (none is unset):", settings_of(command))
+    if command in OPTIONS:
+        return listed
     return f"{listed}\n\n`raytrain {command} TASK --help` adds the task's own."
 
 
 def task_help(reference: str, settings: Mapping[str, Any]) -> str:
     """A task's constructor arguments, and the settings that it has other defaults for."""
-    from raytrain.recipe import find_task, make_task, parameters_of
+    from raytrain.recipe.arguments import make_task, parameters_of
+    from raytrain.recipe.finding import find_task
 
     cls = find_task(reference)
     own = [

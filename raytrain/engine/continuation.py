@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from raytrain.config import OPERATIONAL, Config
-from raytrain.engine.schedule import rate_factor, resolve
+from raytrain.engine.learning.schedule import rate_factor, resolve
 from raytrain.errors import ContinuationError
 from raytrain.store.folder import Folder
 from raytrain.store.record import stored

@@ -9,19 +9,19 @@ import torch
 from torch import nn
 
 from raytrain.config import Config
-from raytrain.engine.averages import Averages
-from raytrain.engine.encodings import count_of, read_encoded, whole_batches
-from raytrain.engine.flat import Buffers
-from raytrain.engine.loading import BaseSource
-from raytrain.engine.losses import Terms, WeightedMeans, read_terms, to_host
-from raytrain.engine.model import Autocast, eval_mode
+from raytrain.engine.data.loading import BaseSource
+from raytrain.engine.data.sampler import Piece, largest_micro_batch
+from raytrain.engine.data.transfer import to_device
+from raytrain.engine.data.validation_cache import ValidationCache
+from raytrain.engine.learning.averages import Averages
+from raytrain.engine.learning.encodings import count_of, read_encoded, whole_batches
+from raytrain.engine.learning.flat import Buffers
+from raytrain.engine.learning.losses import Terms, WeightedMeans, read_terms, to_host
+from raytrain.engine.learning.model import Autocast, eval_mode
 from raytrain.engine.nested import map_tensors
-from raytrain.engine.seeds import derive, seed_all
-from raytrain.engine.stream import Piece, largest_micro_batch
 from raytrain.engine.task_state import state_kept
-from raytrain.engine.transfer import to_device
-from raytrain.engine.validation_cache import ValidationCache
 from raytrain.engine.workbench import Bench
+from raytrain.engine.worker.seeds import derive, seed_all
 from raytrain.errors import InputError, did_you_mean
 from raytrain.task import ContrastiveTask, defines
 

@@ -8,7 +8,7 @@ from raytrain import errors
 
 if TYPE_CHECKING:
     from raytrain.config import Config
-    from raytrain.recipe import Recipe
+    from raytrain.recipe.shipping import Recipe
 
 
 class Plan(NamedTuple):

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import torch
 
 from raytrain.config import Config
-from raytrain.engine.group import Group
-from raytrain.engine.interrupts import Interrupts
 from raytrain.engine.loop import Training
-from raytrain.engine.process import local_device, torch_settings
 from raytrain.engine.workbench import Workbench
+from raytrain.engine.worker.group import Group
+from raytrain.engine.worker.interrupts import Interrupts
+from raytrain.engine.worker.process import local_device, torch_settings
 from raytrain.errors import Regroup, WorkerError
 from raytrain.output.progress import RunPicture
-from raytrain.recipe import identity_of
+from raytrain.recipe.identity import identity_of
 from raytrain.store.folder import Folder
 from raytrain.task import Task
 

@@ -10,23 +10,23 @@ from typing import Any
 
 from raytrain.config import Config
 from raytrain.engine import startup
-from raytrain.engine.contrastive import ContrastiveLearner
+from raytrain.engine.data.sampler import Piece
 from raytrain.engine.evaluation import Evaluator, Scores, best_of, flatten, unknown_metric
-from raytrain.engine.gauge import Gauge
-from raytrain.engine.graph import GraphedLearner
+from raytrain.engine.learning.contrastive import ContrastiveLearner
+from raytrain.engine.learning.graph import GraphedLearner
+from raytrain.engine.learning.model import autocast_for, build_model, float32_products
+from raytrain.engine.learning.schedule import rate_factor
+from raytrain.engine.learning.step import Learner
+from raytrain.engine.measuring.gauge import Gauge
+from raytrain.engine.measuring.meter import Meter
+from raytrain.engine.measuring.pace import Pace
+from raytrain.engine.measuring.profile import step_tracer
+from raytrain.engine.measuring.recorder import Recorder
 from raytrain.engine.memory import halving_on_exhaustion, within_memory
-from raytrain.engine.meter import Meter
-from raytrain.engine.model import autocast_for, build_model, float32_products
-from raytrain.engine.pace import Pace
-from raytrain.engine.profile import step_tracer
-from raytrain.engine.pulse import Order
-from raytrain.engine.recorder import Recorder
-from raytrain.engine.schedule import rate_factor
 from raytrain.engine.state import Best, live_states, other_task_states, restore_parts
-from raytrain.engine.step import Learner
 from raytrain.engine.stopping import Stopping
-from raytrain.engine.stream import Piece
 from raytrain.engine.workbench import Workbench
+from raytrain.engine.worker.pulse import Order
 from raytrain.errors import InputError
 from raytrain.output.log import Log
 from raytrain.store import trees

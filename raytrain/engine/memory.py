@@ -6,9 +6,9 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from raytrain.config import Config
-from raytrain.engine.blame import is_out_of_memory, users_trace
-from raytrain.engine.group import Group
-from raytrain.engine.stream import largest_micro_batch
+from raytrain.engine.data.sampler import largest_micro_batch
+from raytrain.engine.worker.blame import is_out_of_memory, users_trace
+from raytrain.engine.worker.group import Group
 from raytrain.errors import Regroup, WorkerError
 from raytrain.store.folder import Folder
 from raytrain.store.memory import MEMORY, remember_size, remembered_size

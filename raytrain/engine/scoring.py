@@ -9,15 +9,21 @@ import torch
 from torch import nn
 
 from raytrain.config import Config
-from raytrain.engine.averages import Averages
+from raytrain.engine.data.frozen import Frozen
+from raytrain.engine.data.loading import Source
 from raytrain.engine.evaluation import Evaluator
-from raytrain.engine.flat import Buffers
-from raytrain.engine.frozen import Frozen
-from raytrain.engine.group import Group
-from raytrain.engine.loading import Source
-from raytrain.engine.model import Autocast, autocast_for, build_model, float32_products, load_into
-from raytrain.engine.process import torch_settings
+from raytrain.engine.learning.averages import Averages
+from raytrain.engine.learning.flat import Buffers
+from raytrain.engine.learning.model import (
+    Autocast,
+    autocast_for,
+    build_model,
+    float32_products,
+    load_into,
+)
 from raytrain.engine.workbench import Bench
+from raytrain.engine.worker.group import Group
+from raytrain.engine.worker.process import torch_settings
 from raytrain.errors import InputError
 from raytrain.results import Run
 from raytrain.store.folder import Folder

@@ -14,14 +14,14 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from raytrain.config import Config
-from raytrain.engine import seeds
-from raytrain.engine.encodings import join
-from raytrain.engine.losses import Terms, read_terms
-from raytrain.engine.model import Autocast
+from raytrain.engine.data.sampler import largest_micro_batch
+from raytrain.engine.learning.encodings import join
+from raytrain.engine.learning.losses import Terms, read_terms
+from raytrain.engine.learning.model import Autocast
 from raytrain.engine.nested import map_tensors
-from raytrain.engine.stream import largest_micro_batch
 from raytrain.engine.task_state import TaskSnapshot
 from raytrain.engine.workbench import Workbench
+from raytrain.engine.worker import seeds
 from raytrain.task import ContrastiveTask
 
 MESSAGE = (

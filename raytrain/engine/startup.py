@@ -9,15 +9,15 @@ from torch import nn
 from raytrain.config import Config
 from raytrain.engine import split_check
 from raytrain.engine.continuation import check_continuation
+from raytrain.engine.data.sampler import Sampler, cut, micro_batch_count
 from raytrain.engine.evaluation import Evaluator
-from raytrain.engine.group import Group
-from raytrain.engine.model import Autocast, load_into
-from raytrain.engine.optimizers import parameter_groups
-from raytrain.engine.schedule import resolve
+from raytrain.engine.learning.model import Autocast, load_into
+from raytrain.engine.learning.optimizers import parameter_groups
+from raytrain.engine.learning.schedule import resolve
 from raytrain.engine.state import contents
-from raytrain.engine.stream import Stream, cut, micro_batch_count
 from raytrain.engine.task_state import TaskSnapshot
 from raytrain.engine.workbench import Workbench
+from raytrain.engine.worker.group import Group
 from raytrain.errors import InputError, StorageError
 from raytrain.initial import completed, initial_weights
 from raytrain.store.checkpoints import read_newest
@@ -117,7 +117,7 @@ def settle_config(
     bench: Workbench, config: Config, folder: Folder, done: int, log: Callable[[str], None]
 ) -> Config:
     """The settings with every default filled in, checked against the `done` steps before."""
-    steps = bench.stream.steps_in(config.epochs, config.batch_size) if config.epochs else None
+    steps = bench.sampler.steps_in(config.epochs, config.batch_size) if config.epochs else None
     if not (config.minimize or config.maximize):
         config = config.replace(minimize="val/loss" if bench.validation else "train/loss")
     elif config.metric.startswith("val/") and not bench.validation:
@@ -145,7 +145,7 @@ def check_split(
 ) -> None:
     """Refuse to split a batch whose loss would change. If the run splits none, point it out."""
     most = config.workers[1] if isinstance(config.workers, tuple) else bench.group.size
-    by_length = isinstance(bench.stream, Stream) and bench.stream.cuts_freely(config)
+    by_length = isinstance(bench.sampler, Sampler) and bench.sampler.cuts_freely(config)
     splits = by_length or micro_batch_count(config, most) > 1
     if not config.check_split or {"split", ("split", splits)} & bench.checks_passed:
         return

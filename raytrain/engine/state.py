@@ -5,9 +5,9 @@ from typing import Any
 
 from raytrain.config import Config
 from raytrain.engine.evaluation import Scores, best_of
-from raytrain.engine.group import Group
-from raytrain.engine.meter import Meter
-from raytrain.engine.step import Learner
+from raytrain.engine.learning.step import Learner
+from raytrain.engine.measuring.meter import Meter
+from raytrain.engine.worker.group import Group
 from raytrain.errors import InputError
 from raytrain.store import trees
 from raytrain.store.checkpoints import fingerprint

@@ -8,7 +8,7 @@ import cloudpickle
 
 from raytrain.config import Config
 from raytrain.engine.evaluation import Scores, best_of
-from raytrain.engine.group import Group
+from raytrain.engine.worker.group import Group
 from raytrain.store.manifests import Manifest
 from raytrain.watching import Evaluation
 

@@ -10,17 +10,18 @@ from typing import Any
 import torch
 
 from raytrain.config import Config, with_settings
-from raytrain.engine.blame import tagged_errors
 from raytrain.engine.continuation import differences, refuse_if_any
-from raytrain.engine.group import Group
 from raytrain.engine.jobs import Job, Plan, Report
+from raytrain.engine.learning.schedule import rung_step
 from raytrain.engine.loop import Training
-from raytrain.engine.process import torch_settings
-from raytrain.engine.schedule import rung_step
-from raytrain.engine.seeds import derive
 from raytrain.engine.workbench import Workbench
+from raytrain.engine.worker.blame import tagged_errors
+from raytrain.engine.worker.group import Group
+from raytrain.engine.worker.process import torch_settings
+from raytrain.engine.worker.seeds import derive
 from raytrain.errors import InputError, RaytrainError, Regroup, StorageError
-from raytrain.recipe import identity_of, make_task
+from raytrain.recipe.arguments import make_task
+from raytrain.recipe.identity import identity_of
 from raytrain.store.folder import Folder
 from raytrain.store.manifests import committed_steps
 from raytrain.store.memory import MEMORY

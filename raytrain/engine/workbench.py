@@ -11,15 +11,15 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from raytrain.config import Config
-from raytrain.engine.group import Group
-from raytrain.engine.iterables import Streamed
-from raytrain.engine.loading import Source
-from raytrain.engine.ray_data import RayData, is_ray_data
-from raytrain.engine.schedule import resolve
-from raytrain.engine.seeds import seed_all
-from raytrain.engine.stream import Piece, Stream
+from raytrain.engine.data.iterables import Streamed
+from raytrain.engine.data.loading import Source
+from raytrain.engine.data.ray_data import RayData, is_ray_data
+from raytrain.engine.data.sampler import Piece, Sampler
+from raytrain.engine.data.transfer import to_device
+from raytrain.engine.learning.schedule import resolve
 from raytrain.engine.task_state import TaskSnapshot
-from raytrain.engine.transfer import to_device
+from raytrain.engine.worker.group import Group
+from raytrain.engine.worker.seeds import seed_all
 from raytrain.errors import InputError
 from raytrain.task import Task, changes_in_training, check_attributes
 
@@ -88,8 +88,8 @@ class Workbench(Bench):
         sources = (self.train, *self.validation)
         self.notes = said + [note for source in sources for note in source.notes]
         """What the run's log should say at each start."""
-        self.stream = (
-            Stream(task, self.train.dataset, config.seed, self._example_lengths())
+        self.sampler = (
+            Sampler(task, self.train.dataset, config.seed, self._example_lengths())
             if isinstance(self.train, Source)
             else self.train
         )
@@ -103,24 +103,24 @@ class Workbench(Bench):
 
     def training_batches(self, config: Config, start: int) -> Iterator[tuple[Piece, Any]]:
         """This rank's micro-batches, on the device, from step `start` to the end of the run."""
-        if isinstance(self.stream, Stream):
-            pieces = self.stream.pieces(config, start, self.group.rank, self.group.size)
+        if isinstance(self.sampler, Sampler):
+            pieces = self.sampler.pieces(config, start, self.group.rank, self.group.size)
             loaded = self.train.batches(pieces, config.seed, self.loader_processes(config))
         else:
-            loaded = self.stream.training(config, start)
+            loaded = self.sampler.training(config, start)
         return ((piece, to_device(batch, self.group.device)) for piece, batch in loaded)
 
     def epochs(self, config: Config, start: int) -> Iterator[float | None]:
-        """As `Stream.epochs`. Those of a stream are not counted."""
-        if isinstance(self.stream, Stream):
-            return self.stream.epochs(start, config.batch_size)
+        """As `Sampler.epochs`. Those of a stream are not counted."""
+        if isinstance(self.sampler, Sampler):
+            return self.sampler.epochs(start, config.batch_size)
         return itertools.repeat(None)
 
     def training_sample(self, count: int) -> list[Any]:
         """A few examples from the start of training. It needs no other rank."""
-        if not isinstance(self.stream, Stream):
-            return self.stream.sample(count)
-        first = np.random.default_rng(0).permutation(next(self.stream.batches(0, 256)))[:count]
+        if not isinstance(self.sampler, Sampler):
+            return self.sampler.sample(count)
+        first = np.random.default_rng(0).permutation(next(self.sampler.batches(0, 256)))[:count]
         return [self.train.dataset[index] for index in first.tolist()]
 
     def depends_on(self, settings: Mapping[str, Any]) -> bool:

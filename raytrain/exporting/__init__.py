@@ -1,14 +1,10 @@
 """`export`: a run's weights, in files that other programs read."""
 
 import math
-import os
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, Field, field_validator
-
-from raytrain.config import Config, Decay, split_settings, validate
-from raytrain.errors import InputError, did_you_mean
-from raytrain.recipe import lasting_place
+from raytrain.errors import InputError
+from raytrain.options import Exporting, read_options
 
 if TYPE_CHECKING:
     from raytrain.inference import RunLike, TaskLike
@@ -23,60 +19,29 @@ _ENDINGS = {
 }
 
 
-class Settings(BaseModel):
-    model_config = Config.model_config
-
-    format: Literal["safetensors", "adapters", "huggingface", "mardm"] = Field(
-        "safetensors", description="What to write."
-    )
-    weights: Literal["best", "last", "average"] | Decay | None = Field(
-        None, description="best, last, average, or the decay of one average, such as 0.99."
-    )
-    out: str | None = Field(None, min_length=1, description="A new file or folder, or a URI.")
-    name: str = Field(
-        "mardm", pattern=r"^\w+$", description="The model's key in the dict of format=mardm."
-    )
-
-    @field_validator("out", mode="before")
-    @classmethod
-    def _as_text(cls, value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-    @field_validator("name")
-    @classmethod
-    def _free(cls, name: str) -> str:
-        if name in ("scheduler", "ep", "total_it") or name.startswith(("ema_", "opt_")):
-            raise ValueError("the dict uses such a key for something else")
-        return name
-
-
 def export(run: "RunLike", task: "TaskLike" = None, **settings: Any) -> str:
     """Write the weights of a run, or of a sweep's winner, for use elsewhere, and return where.
 
-    format=safetensors  The whole model. Or adapters: only what was trained.
-                        Or huggingface: a folder for from_pretrained.
-                        Or mardm: a torch dict with an average and the optimizer.
-    weights=best        Those that gave the score. Or last. Or average: the newest
-                        of the average that scored best. Or a decay, such as 0.99.
-                        For mardm they are ema_<name>, and average is the default.
-    out=PATH            A new file or folder, or a URI. Unset: in the run's exports/.
-    name=mardm          The model's key in the dict of format=mardm.
-    task.KEY=VALUE      Other settings for the task.
-
-    The task is needed only if the run's own cannot be found again, and never for safetensors.
+    The settings are `format`, `weights`, `out`, `name` and `task.*`; see docs/export.md. The task
+    is needed only if the run's own cannot be found again, and never for safetensors.
     """
-    own, of_task = split_settings(settings)
-    asked = _checked(own, of_task)
+    asked, of_task = read_options(Exporting, settings)
+    if "name" in settings and asked.format != "mardm":
+        raise InputError("name is a key in the dict of format=mardm. To name the file, give out.")
+    if of_task and asked.format == "safetensors":
+        raise InputError(
+            f"{next(iter(of_task))} has no use here: format=safetensors builds no model."
+        )
 
     from raytrain.exporting import files
     from raytrain.results import best_run
-    from raytrain.store.folder import Folder
+    from raytrain.store.destinations import destination, refuse_if_there
 
     found = best_run(run)
     which, decay = _choice(found, asked)
     endings = _ENDINGS[asked.format]
     if asked.out:
-        out = Folder(lasting_place(asked.out))
+        out = destination(asked.out)
     else:
         step = found.best_step if which == "best" else found.step
         label = f"ema_{decay}" if decay else which
@@ -87,8 +52,7 @@ def export(run: "RunLike", task: "TaskLike" = None, **settings: Any) -> str:
             f"For format={asked.format}, out={out} must end in {' or '.join(endings)}. "
             f"The formats: {', '.join(_ENDINGS)}."
         )
-    out.parent.probe()
-    files.refuse_if_there(out)
+    refuse_if_there(out)
 
     from raytrain.exporting import formats
     from raytrain.inference import restore
@@ -97,7 +61,6 @@ def export(run: "RunLike", task: "TaskLike" = None, **settings: Any) -> str:
     if asked.format == "safetensors":
         files.write_file(out, formats.whole(weights))
         return str(out)
-    of_task = {f"task.{key}": value for key, value in of_task.items()}
     restored, model = restore(found, task, gpus_per_worker=0, **of_task)
     if asked.format == "huggingface":
         with formats.pretrained_folder(restored, model, weights) as folder:
@@ -110,24 +73,7 @@ def export(run: "RunLike", task: "TaskLike" = None, **settings: Any) -> str:
     return str(out)
 
 
-def _checked(own: dict[str, Any], of_task: dict[str, Any]) -> Settings:
-    known = list(Settings.model_fields)
-    for key in own.keys() - known:
-        raise InputError(
-            f"export has no setting {key!r}.{did_you_mean(key, known)} "
-            f"Its settings: {', '.join(known)} and task.*."
-        )
-    asked: Settings = validate(Settings, own)
-    if "name" in own and asked.format != "mardm":
-        raise InputError("name is a key in the dict of format=mardm. To name the file, give out.")
-    if of_task and asked.format == "safetensors":
-        raise InputError(
-            f"task.{next(iter(of_task))} has no use here: format=safetensors builds no model."
-        )
-    return asked
-
-
-def _choice(run: "Run", asked: Settings) -> tuple[Literal["best", "last"], float | None]:
+def _choice(run: "Run", asked: Exporting) -> tuple[Literal["best", "last"], float | None]:
     """The arguments of `run.weights`."""
     config, weights = run.config, asked.weights
     if weights is None and asked.format == "mardm":

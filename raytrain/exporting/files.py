@@ -8,13 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from raytrain.errors import InputError
+from raytrain.store.destinations import refuse_if_there
 from raytrain.store.folder import Folder
-
-
-def refuse_if_there(out: Folder) -> None:
-    if out.parent.exists(out.name):
-        raise InputError(f"{out} is there already. Delete it, or give another out.")
 
 
 def write_file(out: Folder, blocks: Iterable[Any]) -> None:

@@ -7,8 +7,9 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 
+from raytrain.credentials import public
 from raytrain.errors import StorageError
-from raytrain.store.folder import Folder, public
+from raytrain.store.folder import Folder
 
 PART_BYTES = 32 * 1024
 

@@ -6,6 +6,7 @@ from raytrain.errors import InputError
 from raytrain.report.run_page import run_page
 from raytrain.report.sweep_page import sweep_page
 from raytrain.results import Run, Sweep, load
+from raytrain.store.destinations import destination, names_a_folder, refuse_if_there
 from raytrain.store.folder import Folder
 
 REPORT = "report.html"
@@ -22,17 +23,15 @@ def write_report(
     own = found.folder / REPORT
     file = own if out is None else _file_at(os.fspath(out))
     if str(file) != str(own):
-        file.parent.probe()
-        if file.parent.exists(file.name):
-            raise InputError(f"{file} exists already. Delete it, or give another out.")
+        refuse_if_there(file)
     page = sweep_page(found) if isinstance(found, Sweep) else run_page(found)
     file.parent.write(file.name, page.encode(errors="backslashreplace"))
     return str(file)
 
 
 def _file_at(out: str) -> Folder:
-    place = Folder(out)
-    if out.partition("?")[0].endswith("/") or (place.is_local and os.path.isdir(place.path)):
+    place = destination(out)
+    if names_a_folder(out):
         return place / REPORT
     if not place.name.lower().endswith((".html", ".htm")):
         raise InputError(f"A report is a web page, so end {place} in .html, or in / for a folder.")

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from raytrain.engine.pulse import Phase
+from raytrain.engine.worker.pulse import Phase
 
 _USUAL_SECONDS = {"training": 300.0}
 _OTHER_SECONDS = 1800.0

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import ray
 
-from raytrain.engine.pulse import Pulse
+from raytrain.engine.worker.pulse import Pulse
 from raytrain.errors import StorageError
 from raytrain.runtime.hangs import Beat
 from raytrain.runtime.watch import Wants
 
 _SECONDS_BEFORE_A_STACK = 1.0
-_WAITING_PLACES = ("/torch/distributed/", "/torch/autograd/", "/raytrain/engine/group.py")
+_WAITING_PLACES = ("/torch/distributed/", "/torch/autograd/", "/raytrain/engine/worker/group.py")
 _PLUMBING = ("/raytrain/engine/", "/raytrain/runtime/", "/ray/", "/threading.py", "/torch/nn/")
 
 

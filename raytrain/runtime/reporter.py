@@ -6,8 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import ray.train
 
-from raytrain.engine.group import Group
 from raytrain.engine.loop import Progress
+from raytrain.engine.worker.group import Group
 from raytrain.runtime import private
 from raytrain.store.folder import Folder
 from raytrain.store.manifests import checkpoint_name

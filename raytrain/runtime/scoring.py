@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from raytrain.config import Config
 from raytrain.output.log import show
-from raytrain.recipe import Recipe, recipe_for
+from raytrain.recipe.shipping import Recipe, recipe_for
 from raytrain.runtime import cluster
 from raytrain.runtime.heartbeat import Line
 from raytrain.runtime.tower import Supervisor
@@ -46,8 +46,8 @@ def score_on_ray(task: Task, config: Config, request: "Request") -> Any:
 
 def _work(recipe: Recipe, config: Config, request: "Request", origin: Origin, line: Line) -> Any:
     with joined_group(origin, line, config) as group:
-        from raytrain.engine.blame import tagged_errors
         from raytrain.engine.scoring import score
+        from raytrain.engine.worker.blame import tagged_errors
 
         with tagged_errors(group.rank):
             return score(recipe.build(), config, request, group)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from concurrent.futures import wait
 
 from raytrain.config import Config
-from raytrain.engine.interrupts import Interrupts
+from raytrain.engine.worker.interrupts import Interrupts
 from raytrain.errors import RaytrainError, Regroup, StorageError
 from raytrain.output.log import Follower, Log, show
 from raytrain.output.progress import RunPicture
-from raytrain.recipe import Recipe, recipe_for
+from raytrain.recipe.shipping import Recipe, recipe_for
 from raytrain.runtime import cluster, private
 from raytrain.runtime.chatter import chatter_to_file
 from raytrain.runtime.heartbeat import Line
@@ -76,10 +76,10 @@ def _work(
     recipe: Recipe, config: Config, rules: Sequence[bytes], origin: Origin, line: Line
 ) -> None:
     with joined_group(origin, line, config) as group:
-        from raytrain.engine.blame import tagged_errors
         from raytrain.engine.loop import Training
-        from raytrain.engine.process import torch_settings
         from raytrain.engine.workbench import Workbench
+        from raytrain.engine.worker.blame import tagged_errors
+        from raytrain.engine.worker.process import torch_settings
         from raytrain.runtime.reporter import Reporter
 
         folder = Folder(origin.storage)

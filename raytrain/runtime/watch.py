@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from raytrain.engine.pulse import Order
+from raytrain.engine.worker.pulse import Order
 from raytrain.output.status import Status
 from raytrain.runtime import nodes, private
 from raytrain.runtime.hangs import Attempt, Beat, Patience

@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from raytrain.config import Config
-from raytrain.engine.pulse import Pulse
+from raytrain.engine.worker.pulse import Pulse
 from raytrain.errors import InputError
-from raytrain.recipe import in_job_folder
+from raytrain.places import in_job_folder
 from raytrain.runtime.heartbeat import Line, beating
 from raytrain.store.folder import Folder
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-    from raytrain.engine.group import Group
+    from raytrain.engine.worker.group import Group
 
 # A warm group's other ranks wait this long for rank 0 to be given a trial.
 _CONTROL_TIMEOUT = timedelta(days=30)
@@ -73,7 +73,7 @@ def _join(origin: Origin, config: Config, pulse: Pulse) -> "Group":
     from ray.train.torch import get_device
 
     import raytrain.engine.loop  # noqa: F401
-    from raytrain.engine.group import Group
+    from raytrain.engine.worker.group import Group
 
     context = get_context()
     rank, size = context.get_world_rank(), context.get_world_size()

@@ -1,7 +1,7 @@
 """One trial going on from another's checkpoint."""
 
 from raytrain.config import Config
-from raytrain.engine.schedule import resolve
+from raytrain.engine.learning.schedule import resolve
 from raytrain.store.folder import Folder
 from raytrain.store.manifests import committed_steps, prune, read_manifest, write_manifest
 from raytrain.store.record import RUN, read_record, stored

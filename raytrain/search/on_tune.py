@@ -15,14 +15,14 @@ from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import SearchAlgorithm, Searcher, SearchGenerator
 
 from raytrain.config import Config, SweepConfig
-from raytrain.engine.interrupts import Interrupts
+from raytrain.credentials import public
 from raytrain.engine.jobs import Report
+from raytrain.engine.worker.interrupts import Interrupts
 from raytrain.errors import RaytrainError
 from raytrain.runtime.pool import Pool
 from raytrain.search.conductor import Conductor
 from raytrain.search.sealed import Key, sealed_filesystem
 from raytrain.search.trainable import ORDER, REPORT, WarmTrial, settings_of
-from raytrain.store.folder import public
 from raytrain.store.trials import Trial
 
 _EXPERIMENT = "tune"

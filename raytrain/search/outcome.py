@@ -9,7 +9,8 @@ from pydantic_core import to_jsonable_python
 
 from raytrain.config import ALTERNATIVES, Config
 from raytrain.credentials import public, public_values
-from raytrain.recipe import UNSAVED, Recipe, arguments_of, check_setting
+from raytrain.recipe.arguments import UNSAVED, arguments_of, check_setting
+from raytrain.recipe.finding import reference_to
 from raytrain.results import Run
 from raytrain.search.space import Space
 from raytrain.settings_input import Word
@@ -18,7 +19,7 @@ from raytrain.store.trials import Trial
 from raytrain.task import Task
 
 
-def best_toml(run: Run, trial: Trial, recipe: Recipe, task: Task) -> str:
+def best_toml(run: Run, trial: Trial, task: Task) -> str:
     """Every setting as the winner ran with it, so that no default can shift under it."""
     implied = {"name", *(key for pair in ALTERNATIVES for key in pair)}
     settings = {
@@ -27,7 +28,7 @@ def best_toml(run: Run, trial: Trial, recipe: Recipe, task: Task) -> str:
         if key != "name"
         and (
             value is not None
-            or (key not in implied and (Config.model_fields[key].default or key in recipe.defaults))
+            or (key not in implied and (Config.model_fields[key].default or key in task.defaults))
         )
     }
     lines = [f"# Trial {trial.number}: {run.config.metric} = {run.score}"]
@@ -39,7 +40,7 @@ def best_toml(run: Run, trial: Trial, recipe: Recipe, task: Task) -> str:
     table = {name: _as_toml(type(task), name, value) for name, value in arguments_of(task).items()}
     if public_values(table) != table:
         lines.append("# The task's URIs are here without their credentials.")
-    settings["task"] = {"class": recipe.reference} | public_values(table)
+    settings["task"] = {"class": reference_to(type(task))} | public_values(table)
     return "\n".join(lines) + "\n" + tomli_w.dumps(settings)
 
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from raytrain.store.folder import Folder, public
+from raytrain.credentials import public
+from raytrain.store.folder import Folder
 from raytrain.store.remote import options_of
 
 _locations: dict[str, str] = {}

@@ -12,7 +12,8 @@ import raytrain
 from raytrain.config import ALTERNATIVES, DEFAULT_STEPS, Config, with_settings
 from raytrain.credentials import public
 from raytrain.errors import InputError, did_you_mean
-from raytrain.recipe import check_setting, identity_of
+from raytrain.recipe.arguments import check_setting
+from raytrain.recipe.identity import identity_of
 from raytrain.search.axes import Axis, Choice, Grid, Range, Sampled
 from raytrain.settings_input import flatten_task, read_toml
 from raytrain.task import Task

@@ -6,13 +6,14 @@ from typing import Any
 
 from raytrain.config import OPERATIONAL, Config, SweepConfig, split_settings, with_settings
 from raytrain.engine.continuation import differences, refuse_if_any, task_differences
-from raytrain.engine.interrupts import Interrupts
 from raytrain.engine.jobs import Plan
+from raytrain.engine.worker.interrupts import Interrupts
 from raytrain.errors import DivergedError, InputError, RaytrainError, WorkerError, did_you_mean
 from raytrain.output.leaderboard import Leaderboard
 from raytrain.output.live import showing
 from raytrain.output.log import show
-from raytrain.recipe import Recipe, make_task, recipe_for
+from raytrain.recipe.arguments import make_task
+from raytrain.recipe.shipping import Recipe, recipe_for
 from raytrain.results import Sweep
 from raytrain.search import policies
 from raytrain.search.conductor import Conductor
@@ -79,7 +80,7 @@ def run_sweep(
                 plan = Plan(recipe, config, folder.location, _earlier_lengths(folder), rules)
                 run = _run_here if config.workers == 0 else _run_on_ray
                 run(conductor, plan, options, board)
-        return _conclude(conductor, task, recipe, space, board)
+        return _conclude(conductor, task, space, board)
 
 
 def _budget(options: SweepConfig, space: Space) -> int:
@@ -166,9 +167,9 @@ def _claim(
 
 
 def _run_here(conductor: Conductor, plan: Plan, options: SweepConfig, board: Leaderboard) -> None:
-    from raytrain.engine.group import Group
-    from raytrain.engine.process import local_device
     from raytrain.engine.trials import TrialWorker
+    from raytrain.engine.worker.group import Group
+    from raytrain.engine.worker.process import local_device
 
     group = Group(local_device(plan.config))
     worker, board.statuses = TrialWorker(plan, group), group.pulse.statuses
@@ -210,9 +211,7 @@ def _run_on_ray(conductor: Conductor, plan: Plan, options: SweepConfig, board: L
             pool.close()
 
 
-def _conclude(
-    conductor: Conductor, task: Task, recipe: Recipe, space: Space, board: Leaderboard
-) -> Sweep:
+def _conclude(conductor: Conductor, task: Task, space: Space, board: Leaderboard) -> Sweep:
     folder, trials = conductor.folder, conductor.tournament.trials
     sweep = Sweep(folder)
     if not conductor.tournament.over:
@@ -232,7 +231,7 @@ def _conclude(
         )
     winner = ranked(trials, sweep.config.sign)[0]
     task = make_task(task, split_settings(winner.settings)[1])
-    folder.write(BEST, best_toml(sweep.best, winner, recipe, task).encode())
+    folder.write(BEST, best_toml(sweep.best, winner, task).encode())
     for note in edge_notes(space, winner, sweep.best.config.decays):
         board.note(note)
     return sweep

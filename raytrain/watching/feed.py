@@ -12,10 +12,11 @@ from importlib import import_module
 from typing import NamedTuple
 
 from raytrain.config import Config
+from raytrain.credentials import public
 from raytrain.errors import InputError, StorageError
 from raytrain.output.log import show
 from raytrain.results import Run
-from raytrain.store.folder import Folder, public
+from raytrain.store.folder import Folder
 from raytrain.store.history import read_steps
 from raytrain.store.trials import CONCLUDED, Trial, trial_folder
 from raytrain.watching.callback import Callback

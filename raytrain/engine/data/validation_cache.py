@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from raytrain.engine.frozen import Frozen
-from raytrain.engine.loading import BaseSource
-from raytrain.engine.stream import Piece
+from raytrain.engine.data.frozen import Frozen
+from raytrain.engine.data.loading import BaseSource
+from raytrain.engine.data.sampler import Piece
 
 
 def _room() -> int:

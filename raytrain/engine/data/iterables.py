@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from raytrain.config import Config
-from raytrain.engine import seeds
-from raytrain.engine.frozen import Frozen
-from raytrain.engine.group import Group
-from raytrain.engine.loading import BaseSource
+from raytrain.engine.data.frozen import Frozen
+from raytrain.engine.data.loading import BaseSource
+from raytrain.engine.data.sampler import Piece, cut, in_batches
 from raytrain.engine.nested import map_tensors
-from raytrain.engine.stream import Piece, cut, in_batches
+from raytrain.engine.worker import seeds
+from raytrain.engine.worker.group import Group
 from raytrain.errors import InputError
 from raytrain.task import Task, defines
 

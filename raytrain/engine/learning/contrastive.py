@@ -13,17 +13,24 @@ import torch
 from torch import nn
 
 from raytrain.config import Config
-from raytrain.engine.encodings import Encoded, count_of, exchange, join, read_encoded, unpadded
-from raytrain.engine.flat import Buffers
-from raytrain.engine.group import Group
-from raytrain.engine.losses import Terms, read_terms
-from raytrain.engine.model import Autocast
+from raytrain.engine.data.sampler import Piece
+from raytrain.engine.learning.encodings import (
+    Encoded,
+    count_of,
+    exchange,
+    join,
+    read_encoded,
+    unpadded,
+)
+from raytrain.engine.learning.flat import Buffers
+from raytrain.engine.learning.losses import Terms, read_terms
+from raytrain.engine.learning.model import Autocast
+from raytrain.engine.learning.schedule import rate_factor
+from raytrain.engine.learning.step import Learner, Objective, Outcome
 from raytrain.engine.nested import map_tensors
-from raytrain.engine.schedule import rate_factor
-from raytrain.engine.seeds import derive, seed_all
-from raytrain.engine.step import Learner, Objective, Outcome
-from raytrain.engine.stream import Piece
 from raytrain.engine.task_state import state_kept
+from raytrain.engine.worker.group import Group
+from raytrain.engine.worker.seeds import derive, seed_all
 from raytrain.errors import InputError
 from raytrain.task import ContrastiveTask, changes_in_training
 

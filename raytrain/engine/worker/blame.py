@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
+import raytrain
 from raytrain.errors import RaytrainError, WorkerError
 
 
@@ -43,7 +44,7 @@ def _comes_from_a_lost_peer(error: BaseException) -> bool:
 def users_trace(error: BaseException) -> str:
     """The traceback from the first frame that is neither raytrain's nor a library's."""
     frame = error.__traceback__
-    package = os.path.dirname(os.path.dirname(__file__))
+    package = os.path.dirname(raytrain.__file__)
     while frame is not None:
         file = frame.tb_frame.f_code.co_filename
         library = file.startswith((package + os.sep, os.path.dirname(os.__file__)))

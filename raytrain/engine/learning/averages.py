@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from raytrain.engine.flat import Slots, buffer_names, copy_all, padded_sizes, split_like
+from raytrain.engine.learning.flat import Slots, buffer_names, copy_all, padded_sizes, split_like
 
 
 class Averages:

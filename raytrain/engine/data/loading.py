@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from raytrain.engine.group import Group
-from raytrain.engine.process import no_collecting
-from raytrain.engine.seeds import derive, seed_all
-from raytrain.engine.stream import Piece, in_batches
-from raytrain.engine.transfer import resident, rows, to_device
+from raytrain.engine.data.sampler import Piece, in_batches
+from raytrain.engine.data.transfer import resident, rows, to_device
+from raytrain.engine.worker.group import Group
+from raytrain.engine.worker.process import no_collecting
+from raytrain.engine.worker.seeds import derive, seed_all
 from raytrain.errors import InputError
 from raytrain.tables.parquet import ParquetDataset
 from raytrain.tables.values import Column, as_rows

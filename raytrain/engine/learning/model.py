@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from raytrain.config import Config
-from raytrain.engine.seeds import seed_all
+from raytrain.engine.worker.seeds import seed_all
 from raytrain.errors import InputError
 from raytrain.task import Task
 

@@ -10,8 +10,8 @@ from rich.cells import cell_len
 
 from raytrain.errors import InputError
 from raytrain.output.log import short
-from raytrain.recipe import lasting_place
 from raytrain.results import Run, Sweep
+from raytrain.store.destinations import destination
 from raytrain.store.folder import Folder
 from raytrain.store.holder import is_held
 from raytrain.store.manifests import committed_steps
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 
 
 def describe_storage(storage: str) -> str:
-    root = Folder(lasting_place(storage))
+    root = destination(storage)
     root.probe()
     if not (entries := list_entries(root)):
         return f"There are no runs in {root}."

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import torch.distributed as dist
 
-from raytrain.engine.group import Group
-from raytrain.engine.iterables import Streamed
-from raytrain.engine.stream import Piece
+from raytrain.engine.data.iterables import Streamed
+from raytrain.engine.data.sampler import Piece
+from raytrain.engine.worker.group import Group
 from raytrain.errors import InputError
 from raytrain.tables.values import Column, as_rows, join, take, unpack
 from raytrain.task import Task

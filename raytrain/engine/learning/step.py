@@ -11,15 +11,15 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raytrain.config import Config
-from raytrain.engine.averages import Averages
-from raytrain.engine.flat import Buffers
-from raytrain.engine.group import Group
-from raytrain.engine.losses import Scalar, Terms, read_terms
-from raytrain.engine.model import Autocast
-from raytrain.engine.optimizers import build_optimizer
-from raytrain.engine.schedule import rate_factor
-from raytrain.engine.seeds import derive, seed_all
-from raytrain.engine.stream import Piece, micro_batch_count
+from raytrain.engine.data.sampler import Piece, micro_batch_count
+from raytrain.engine.learning.averages import Averages
+from raytrain.engine.learning.flat import Buffers
+from raytrain.engine.learning.losses import Scalar, Terms, read_terms
+from raytrain.engine.learning.model import Autocast
+from raytrain.engine.learning.optimizers import build_optimizer
+from raytrain.engine.learning.schedule import rate_factor
+from raytrain.engine.worker.group import Group
+from raytrain.engine.worker.seeds import derive, seed_all
 from raytrain.errors import InputError
 from raytrain.task import Task, defines
 

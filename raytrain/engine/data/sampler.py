@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raytrain.config import Config
-from raytrain.engine.by_length import cheapest_cuts, deal
-from raytrain.engine.seeds import derive, seed_all
-from raytrain.engine.shuffle import shuffled
+from raytrain.engine.data.by_length import cheapest_cuts, deal
+from raytrain.engine.data.shuffle import shuffled
+from raytrain.engine.worker.seeds import derive, seed_all
 from raytrain.errors import InputError
 from raytrain.task import ContrastiveTask, Task, defines
 
@@ -50,7 +50,7 @@ def in_batches(step: int, examples: int, batch_size: int, rank: int, workers: in
     ]
 
 
-class Stream:
+class Sampler:
     """One epoch's order after another. Step s takes positions s·B to (s+1)·B."""
 
     def __init__(self, task: Task, dataset: Any, seed: int, lengths: np.ndarray | None) -> None:

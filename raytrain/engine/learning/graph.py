@@ -10,17 +10,23 @@ import torch
 from torch import nn
 
 from raytrain.config import Config
-from raytrain.engine.blame import is_out_of_memory, users_trace
-from raytrain.engine.group import Group
-from raytrain.engine.host_effects import layout, model_marks, nothing_frozen, refusal, task_marks
-from raytrain.engine.losses import Scalar, Terms, to_floats
-from raytrain.engine.model import Autocast
+from raytrain.engine.data.sampler import Piece
+from raytrain.engine.learning.host_effects import (
+    layout,
+    model_marks,
+    nothing_frozen,
+    refusal,
+    task_marks,
+)
+from raytrain.engine.learning.losses import Scalar, Terms, to_floats
+from raytrain.engine.learning.model import Autocast
+from raytrain.engine.learning.optimizers import FusedAdamW
+from raytrain.engine.learning.schedule import rate_factor
+from raytrain.engine.learning.step import Learner, Outcome
 from raytrain.engine.nested import map_tensors, tensors_in
-from raytrain.engine.optimizers import FusedAdamW
-from raytrain.engine.process import no_collecting
-from raytrain.engine.schedule import rate_factor
-from raytrain.engine.step import Learner, Outcome
-from raytrain.engine.stream import Piece
+from raytrain.engine.worker.blame import is_out_of_memory, users_trace
+from raytrain.engine.worker.group import Group
+from raytrain.engine.worker.process import no_collecting
 from raytrain.task import ContrastiveTask, Task, defines
 
 Loaded = list[tuple[Piece, Any]]

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from raytrain.engine.nested import concatenate_padded
-from raytrain.engine.pulse import Pulse
+from raytrain.engine.worker.pulse import Pulse
 
 
 @dataclass(frozen=True)

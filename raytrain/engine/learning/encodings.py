@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from raytrain.engine.group import Group
 from raytrain.engine.nested import concatenate_padded
+from raytrain.engine.worker.group import Group
 from raytrain.errors import InputError
 
 Encoded = dict[str, torch.Tensor]

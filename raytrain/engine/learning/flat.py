@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from raytrain.engine.group import Group
+from raytrain.engine.worker.group import Group
 from raytrain.errors import InputError
 
 

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from raytrain.engine.group import Group
-from raytrain.engine.losses import Terms, WeightedMeans, to_floats, to_host
-from raytrain.engine.step import Outcome
+from raytrain.engine.learning.losses import Terms, WeightedMeans, to_floats, to_host
+from raytrain.engine.learning.step import Outcome
+from raytrain.engine.worker.group import Group
 
 
 class Meter:

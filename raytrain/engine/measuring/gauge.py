@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from raytrain.config import Config
-from raytrain.engine.group import Group
+from raytrain.engine.worker.group import Group
 from raytrain.output.status import Status
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from raytrain.config import Config
-from raytrain.engine import seeds
+from raytrain.engine.worker import seeds
 from raytrain.errors import InputError
 
 

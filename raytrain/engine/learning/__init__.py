@@ -1,0 +1,1 @@
+"""One optimizer step: the model, its loss and gradient, the update and the averages."""

@@ -1,0 +1,1 @@
+"""What a run measures between its steps, and the writing of it."""

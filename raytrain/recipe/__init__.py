@@ -1,0 +1,1 @@
+"""Finding a task, checking its settings, and carrying it to other processes."""
