@@ -11,11 +11,7 @@ from raytrain.config import Config
 from raytrain.errors import InputError, StorageError
 from raytrain.store.folder import Folder
 from raytrain.store.history import read_history
-from raytrain.store.manifests import (
-    Manifest,
-    best_file,
-    readable_manifests,
-)
+from raytrain.store.manifests import TASK_AT_BEST, Manifest, best_file, readable_manifests
 from raytrain.store.record import BEST, RUN, SWEEP, read_record
 from raytrain.store.trials import Trial, ranked, read_trials, trial_folder
 
@@ -124,10 +120,12 @@ class Run:
         return read_parts(self.folder, manifest, [part])[part]
 
     def task_state(self, device: Any = "cpu") -> dict[str, Any]:
-        """What the task's `state_dict` gave at the newest checkpoint, such as its label names."""
+        """What the task's `state_dict` gave at `best_step`, such as its label names."""
         from raytrain.store.checkpoints import read_parts
 
-        return read_parts(self.folder, self._manifest(), ["task"], device)["task"]
+        manifest = self._manifest()
+        part = TASK_AT_BEST if TASK_AT_BEST in manifest["parts"] else "task"
+        return read_parts(self.folder, manifest, [part], device)[part]
 
     def _manifest(self) -> Manifest:
         if "parts" in self._summary:

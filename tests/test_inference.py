@@ -150,3 +150,29 @@ def test_the_commands(command):
     done = command("predict", "a/", "digits", "split=val", "out=p.parquet", "workers=0")
     rows = pq.read_table(done.stdout.strip()).to_pylist()
     assert sum(row["prediction"] == row["label"] for row in rows) / 360 == score
+
+
+class Drifting(Held):
+    """Its state makes each step's score worse than the last."""
+
+    shift = torch.zeros(())
+
+    def after_step(self, model):
+        self.shift = self.shift + 10
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) + self.shift
+
+    def state_dict(self):
+        return {"shift": self.shift}
+
+    def load_state_dict(self, state):
+        self.shift = state["shift"]
+
+
+def test_the_best_weights_come_with_the_tasks_state_of_their_step(fit):
+    settings = {"eval_every": 2, "checkpoint_every": 1, "name": "run"}
+    fit(Drifting(), steps=5, **settings)
+    run = fit(Drifting(), steps=9, **settings)
+    assert (run.best_step, raytrain.restore(run)[0].shift) == (2, 20)
+    assert raytrain.evaluate(run, split="val", workers=0)["val/loss"] == pytest.approx(run.score)

@@ -273,7 +273,7 @@ class Training:
             if config.metric not in metrics and not self.diverged:
                 raise unknown_metric(config, metrics)
             scores = {None: metrics}
-        self.best.consider(self.step, scores, self.learner, keep_weights=self._leads)
+        self.best.consider(self.step, scores, self._task, self.learner, keep_weights=self._leads)
         if not self.diverged:
             self.stopping.consider(self.step, scores, metrics)
         if self.stopping.reason and not figures:  # a run's last step has them

@@ -11,6 +11,7 @@ from raytrain.engine.worker.group import Group
 from raytrain.errors import InputError
 from raytrain.store import trees
 from raytrain.store.checkpoints import fingerprint
+from raytrain.store.manifests import TASK_AT_BEST
 from raytrain.store.snapshots import Copier, Snapshot
 from raytrain.task import Task, defines
 
@@ -23,7 +24,9 @@ class Best:
         self.summary = summary
         self._unsaved: dict[str, Snapshot] = {}
 
-    def consider(self, step: int, scores: Scores, learner: Learner, keep_weights: bool) -> None:
+    def consider(
+        self, step: int, scores: Scores, task: Task, learner: Learner, keep_weights: bool
+    ) -> None:
         if not (candidate := best_of(scores, self._config)):
             return
         decay, score = candidate
@@ -32,7 +35,10 @@ class Best:
         self.summary = {"step": step, "score": score, "ema_decay": decay}
         if keep_weights:
             self._unsaved.clear()  # first, so that its memory can be used again
-            self._unsaved = Copier()({"best": learner.averages.weights(decay)})
+            parts = {"best": learner.averages.weights(decay)}
+            if defines(task, "state_dict") and not task.constant_state:
+                parts[TASK_AT_BEST] = task.state_dict()
+            self._unsaved = Copier()(parts)
 
     def take_unsaved(self) -> dict[str, Snapshot]:
         unsaved, self._unsaved = self._unsaved, {}

@@ -19,7 +19,7 @@ from raytrain.store.folder import Folder
 from raytrain.store.manifests import (
     NEWEST,
     Manifest,
-    best_file,
+    best_files,
     checkpoint_name,
     checksum,
     committed_steps,
@@ -101,7 +101,7 @@ class CheckpointWriter:
         self._initial: dict[str, str] = {}
         self._unchanged: dict[str, dict[str, Any]] = {}
         self._checksums: dict[str, str] = {}
-        self._best_tree = resumed["parts"].get("best") if resumed else None
+        self._trees: Mapping[str, Any] = resumed["parts"] if resumed else {}
         if resumed:
             earlier = (m for m in readable_manifests(folder) if m["step"] <= resumed["step"])
             self._kept = [_for_pruning(manifest) for manifest in earlier]
@@ -111,7 +111,7 @@ class CheckpointWriter:
         prune(folder, self._kept)
 
     def write(self, summary: dict[str, Any], parts: Mapping[str, Snapshot]) -> None:
-        """Commit a checkpoint. The part "best" is only needed when the last one's is outdated."""
+        """Commit a checkpoint. The parts of the best step are only needed when that is a new one."""
         step, best = summary["step"], summary["best"]
         fingerprint_of = cache(fingerprint)  # the averages share the model's frozen tensors
         if self._initial:
@@ -119,8 +119,10 @@ class CheckpointWriter:
         files = {name: f"{checkpoint_name(step)}/{name}.safetensors" for name in parts}
         encoded = {name: part.tree for name, part in parts.items()}
         if best:
-            files["best"] = best_file(best["step"])
-            self._best_tree = encoded.setdefault("best", self._best_tree)
+            files |= (of_best := best_files(best["step"]))
+            if "best" not in parts:
+                encoded |= {name: tree for name, tree in self._trees.items() if name in of_best}
+        self._trees = encoded
         for name, part in parts.items():
             self._store(files[name], part.entries, fingerprint_of)
         used = {UNCHANGED, *files.values()}

@@ -12,6 +12,7 @@ from raytrain.store.folder import Folder
 
 Manifest = dict[str, Any]
 NEWEST = "newest.json"  # only so that a checkpoint which someone deletes is missed
+TASK_AT_BEST = "task_at_best"
 
 
 def checkpoint_name(step: int) -> str:
@@ -20,6 +21,11 @@ def checkpoint_name(step: int) -> str:
 
 def best_file(step: int) -> str:
     return f"weights/best-{step:09d}.safetensors"
+
+
+def best_files(step: int) -> dict[str, str]:
+    """By part. The task's state is the one that the best weights were scored with."""
+    return {"best": best_file(step), TASK_AT_BEST: f"weights/task-{step:09d}.safetensors"}
 
 
 def checksum(*blocks: Any) -> str:
