@@ -1,4 +1,4 @@
-"""Finding credentials: those in URIs are neither shown nor stored, and no others are shared."""
+"""Finding credentials: in URIs, and in settings whose names give them away."""
 
 import re
 from typing import Any
@@ -13,9 +13,9 @@ _SECRET_PARAMETERS = re.compile(
     r"|(?:access|account|api|secret)[_-]?key(?:[_-]?id)?))=[^&\s'\"]*(&?))+",
     re.IGNORECASE,
 )
-_SECRET_NAME = re.compile(
-    r"secret|passw|credential|token$|(api|access|private)_?key", re.IGNORECASE
-)
+_SECRET_NAME = re.compile(r"secret|passw|credential|(api|access|private)_?key", re.IGNORECASE)
+_SHORTEST_ACCESS_TOKEN = 20
+MASK = "***"
 
 
 def public(uri: str) -> str:
@@ -35,13 +35,21 @@ def public_values(value: Any) -> Any:
     return public(value) if isinstance(value, str) else value
 
 
-def masked(value: Any, name: str = "") -> Any:
+def masked(value: Any, name: str = "", shortest_token: int = 0) -> Any:
     """A piece of JSON without the strings whose names say that they are secrets."""
     if isinstance(value, dict):
-        return {key: masked(item, key) for key, item in value.items()}
+        return {key: masked(item, str(key), shortest_token) for key, item in value.items()}
     if isinstance(value, list):
-        return [masked(item, name) for item in value]
-    return "***" if isinstance(value, str) and _SECRET_NAME.search(name) else value
+        return [masked(item, name, shortest_token) for item in value]
+    if not (isinstance(value, str) and value):
+        return value
+    is_token = name.lower().endswith("token") and len(value) >= shortest_token
+    return MASK if is_token or _SECRET_NAME.search(name) else value
+
+
+def storable(settings: dict[str, Any]) -> dict[str, Any]:
+    """As `masked`, but a run needs its `pad_token` and the like to build its task again."""
+    return masked(settings, shortest_token=_SHORTEST_ACCESS_TOKEN)
 
 
 def escaped(uri: str) -> str:

@@ -176,3 +176,25 @@ def test_the_best_weights_come_with_the_tasks_state_of_their_step(fit):
     run = fit(Drifting(), steps=9, **settings)
     assert (run.best_step, raytrain.restore(run)[0].shift) == (2, 20)
     assert raytrain.evaluate(run, split="val", workers=0)["val/loss"] == pytest.approx(run.score)
+
+
+class Gated(Held):
+    def __init__(self, hub_token: str = "", login: dict | None = None, pad_token: str = "<pad>"):
+        super().__init__()
+        self.hub_token, self.pad_token = hub_token, pad_token
+
+
+def test_a_secret_setting_is_never_stored_and_is_asked_for_again(fit, tune, tmp_path):
+    secrets = {"task.hub_token": "hunter2" * 4, "task.login": {"password": "hunter2"}}
+    sweep = tune(Gated(pad_token="_"), steps=2, trials=2, **secrets)
+    run = fit(Gated(pad_token="_"), steps=2, name="run", **secrets)
+    for file in filter(Path.is_file, tmp_path.rglob("*")):
+        assert b"hunter2" not in file.read_bytes(), file
+    with pytest.raises(raytrain.InputError, match=r"task\.(hub_token|login) .* Give it"):
+        raytrain.restore(sweep)
+    task, _ = raytrain.restore(run, **secrets)
+    assert (task.hub_token, task.pad_token) == ("hunter2" * 4, "_")
+    renewed = secrets | {"task.hub_token": "another" * 4}
+    assert fit(Gated(pad_token="_"), steps=3, name="run", **renewed).step == 3
+    with pytest.raises(raytrain.InputError, match="cannot hold credentials"):
+        tune(Gated(), space={"task.hub_token": {"choice": ["a" * 20, "b" * 20]}})

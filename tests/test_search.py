@@ -499,7 +499,7 @@ def test_best_toml_holds_a_tasks_objects_or_asks_for_them(tune, tmp_path):
         return raytrain.fit(settings.pop("task"), storage=tmp_path, **settings)
 
     assert again(Shaped(Shape(3))).weights()["0.weight"].shape == (3, 4)
-    with pytest.raises(InputError, match=r"task\.activation was .*ReLU.*could not hold"):
+    with pytest.raises(InputError, match=r"task\.activation was .*ReLU.*could not be stored"):
         again(Shaped(Shape(3), nn.ReLU))
 
 

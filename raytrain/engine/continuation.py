@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from raytrain.config import OPERATIONAL, Config
+from raytrain.credentials import storable
 from raytrain.engine.learning.schedule import rate_factor, resolve
 from raytrain.errors import ContinuationError
 from raytrain.store.folder import Folder
@@ -25,7 +26,7 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any], prefix: str =
 
 def task_differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     # A constructor may gain or lose an argument between two sittings; the source's hash shows that.
-    was = {key: _at_home(value) for key, value in before["settings"].items()}
+    was = {key: _at_home(value) for key, value in storable(before["settings"]).items()}
     shared = {key: _at_home(now["settings"].get(key, value)) for key, value in was.items()}
     return differences({"task": before["class"]}, {"task": now["class"]}) + differences(
         was, shared, "task."

@@ -78,9 +78,7 @@ def check_setting(cls: type[Task], name: str, value: Any) -> Any:
             f"Its settings: {', '.join(known) or 'none'}."
         )
     if isinstance(value, dict) and value.keys() == {UNSAVED}:
-        raise InputError(
-            f"task.{name} was {value[UNSAVED]}, which the file could not hold. Give it."
-        )
+        raise InputError(f"task.{name} was {value[UNSAVED]}, which could not be stored. Give it.")
     parameter = parameters[name]
     if not cls.__module__.startswith("raytrain."):  # built-in tasks look in each worker's own home
         value = _from_home(value)

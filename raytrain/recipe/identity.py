@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from raytrain.credentials import public_values
+from raytrain.credentials import public_values, storable
 from raytrain.errors import InputError
 from raytrain.places import in_job_folder
 from raytrain.recipe.arguments import UNSAVED, arguments_of, make_task, parameters_of
@@ -30,7 +30,7 @@ def identity_of(task: Task) -> dict[str, Any]:
         "class": cls.__name__,
         "reference": reference_to(cls),
         "settings": _as_json(settings),
-        "opaque": [name for name, value in arguments_of(task).items() if _is_opaque(value)],
+        "opaque": [name for name, value in arguments_of(task).items() if _is_opaque(name, value)],
         "paths": {} if in_job_folder() else _relative_paths(task),
         "source": xxhash.xxh3_64_hexdigest(source),
     }
@@ -78,16 +78,17 @@ def _relative_paths(task: Task) -> dict[str, str]:
 
 
 def _as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return public_values(json.loads(json.dumps(settings, default=_describe, skipkeys=True)))
+    plain = json.loads(json.dumps(settings, default=_describe, skipkeys=True))
+    return storable(public_values(plain))
 
 
-def _is_opaque(value: Any) -> bool:
-    """Whether JSON can only describe it."""
+def _is_opaque(name: str, value: Any) -> bool:
+    """Whether the record can only describe it, or must not hold it."""
     try:
-        json.dumps(value, default=os.fspath)
+        plain = json.loads(json.dumps({name: value}, default=os.fspath))
     except TypeError:
         return True
-    return False
+    return storable(plain) != plain
 
 
 def _describe(value: Any) -> str:

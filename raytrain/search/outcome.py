@@ -8,7 +8,7 @@ import tomli_w
 from pydantic_core import to_jsonable_python
 
 from raytrain.config import ALTERNATIVES, Config
-from raytrain.credentials import public, public_values
+from raytrain.credentials import MASK, public, public_values, storable
 from raytrain.recipe.arguments import UNSAVED, arguments_of, check_setting
 from raytrain.recipe.finding import reference_to
 from raytrain.results import Run
@@ -48,6 +48,8 @@ def _as_toml(cls: type[Task], name: str, value: Any) -> Any:
     """What reads back as `value`, or else a mark that makes `fit` ask for it."""
     with contextlib.suppress(TypeError, ValueError):
         written = "none" if value is None else to_jsonable_python(value)
+        if value is not None and storable({name: written}) != {name: written}:
+            return {UNSAVED: MASK}
         tomli_w.dumps({name: written})
         read = check_setting(cls, name, Word(written) if written == "none" else written)
         if read == value or (isinstance(value, tuple | os.PathLike) and read == written):

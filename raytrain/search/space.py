@@ -10,7 +10,7 @@ from typing import Any
 
 import raytrain
 from raytrain.config import ALTERNATIVES, DEFAULT_STEPS, Config, with_settings
-from raytrain.credentials import public
+from raytrain.credentials import public, storable
 from raytrain.errors import InputError, did_you_mean
 from raytrain.recipe.arguments import check_setting
 from raytrain.recipe.identity import identity_of
@@ -140,9 +140,9 @@ def _checked(name: str, value: Any, task: Task, config: Config) -> Any:
             f"{name}: {value!r} cannot be recorded. Search over names or numbers, and look the "
             "object up in the task."
         ) from None
-    if public(recorded) != recorded:
+    if public(recorded) != recorded or storable({name: value}) != {name: value}:
         raise InputError(
-            f"{name}: a space is recorded, so its URIs cannot hold credentials. Put them in the "
+            f"{name}: a space is recorded, so it cannot hold credentials. Put them in the "
             "environment."
         )
     if name.startswith("task."):
