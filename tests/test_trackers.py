@@ -177,3 +177,22 @@ def test_wandb_has_one_run_with_each_step_once_and_groups_trials(fit, tune, offl
         assert without_timings(rows) == without_timings(by_step(expected[name]).items())
     for file in offline.glob("wandb/offline-run-*/files/*"):
         assert SECRET.encode() not in file.read_bytes()
+
+
+def test_nothing_is_left_in_the_folder_that_ray_deletes_after_a_job(
+    fit, offline, tmp_path, monkeypatch
+):
+    from mlflow import MlflowClient
+
+    job, results = tmp_path / "runtime_resources/working_dir_files/_pkg", tmp_path / "ray_results"
+    job.mkdir(parents=True)
+    monkeypatch.chdir(job)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("WANDB_DIR", "MLFLOW_TRACKING_URI"):
+        monkeypatch.delenv(name, raising=False)
+    run = fit(Regression(), steps=2, trackers="mlflow,wandb", storage=job / "out", name="run")
+    assert run.path == str(results / "out/run")
+    assert raytrain.write_report(run, "page.html") == str(results / "page.html")
+    assert not list(job.iterdir())
+    assert len(mlflow_runs(MlflowClient(f"sqlite:///{results}/mlflow.db"), "raytrain")) == 1
+    assert wandb_runs(results).keys() == {"run"}

@@ -6,10 +6,11 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from mlflow import MlflowClient
+from mlflow import MlflowClient, get_tracking_uri
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
+from raytrain.places import lasting_place
 from raytrain.results import Run, Sweep
 from raytrain.store.folder import Folder
 from raytrain.watching.listeners import Steps, Tracker, origin_of, outcome_of, settings_of
@@ -31,7 +32,7 @@ class Mlflow(Tracker):
         self._ids: dict[str, str] = {}
 
     def open(self, run: Run, began_at: int) -> int:
-        self._client = self._client or MlflowClient()
+        self._client = self._client or MlflowClient(_lasting_store())
         if self._sweep and not self._parent:
             self._parent = self._resume(self._sweep, origin_of(Sweep(self._sweep))).info.run_id
         tracked = self._resume(run.folder, origin_of(run))
@@ -90,6 +91,15 @@ class Mlflow(Tracker):
         changed = {f"now.{k}": value for k, value in now.items() if before.get(k, value) != value}
         tags = _tags({**facts, **changed})
         self._client.log_batch(identifier, params=new, tags=tags, synchronous=True)
+
+
+def _lasting_store() -> str:
+    """By default MLflow writes into the working directory."""
+    uri = get_tracking_uri()
+    path = re.sub(r"^(sqlite:///|file://)", "", uri)
+    if ":" in path or path == "databricks":
+        return uri
+    return uri.removesuffix(path) + lasting_place(path)
 
 
 def _key(name: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import wandb
 
+from raytrain.places import lasting_place
 from raytrain.results import Run
 from raytrain.store.folder import Folder
 from raytrain.watching.listeners import Steps, Tracker, origin_of, outcome_of, settings_of
@@ -37,6 +38,7 @@ class Wandb(Tracker):
         if run.path not in self._runs:
             self._runs[run.path] = wandb.init(
                 project=self._project,
+                dir=lasting_place(os.environ.get("WANDB_DIR", os.getcwd())),
                 id=identifier,
                 resume="allow",
                 name=f"{self._group}/{run.folder.name}" if self._group else run.folder.name,
