@@ -31,7 +31,7 @@ from raytrain.errors import InputError
 from raytrain.output.log import Log
 from raytrain.store import trees
 from raytrain.store.folder import Folder
-from raytrain.store.record import rewrite_run_record, stored
+from raytrain.store.record import HELD_SHUFFLE, stored, update_run_record
 from raytrain.task import ContrastiveTask, defines
 
 PATIENCE = 25  # skipped steps in a row that end a run
@@ -89,10 +89,11 @@ class Training:
         self._evaluated: tuple[int, Scores] = -1, {}
 
         self._group.barrier()  # every rank has read the folder before rank 0 changes it
+        record = {}
         if self._leads:
             facts = {"config": stored(self.config), "lengths": bench.lengths}
             checked = "split" in bench.checks_passed
-            rewrite_run_record(folder, task=bench.identity, split_checked=checked, **facts)
+            record = update_run_record(folder, task=bench.identity, split_checked=checked, **facts)
             states = live_states(self._task, self.learner, self._meter)
             self._recorder = Recorder(folder, self.log, self.config, states, resumed)
         if self.stopping.reason:
@@ -101,7 +102,7 @@ class Training:
             )
         else:
             startup.announce(bench, self.config, self.step, self.log, self._warn)
-        self._group.barrier()
+        self._holds_shuffle: bool = self._group.share(record.get(HELD_SHUFFLE, False))
         self._pace = Pace(self.config.batch_size, self._group.device, self.log)
         self._gauge = Gauge(self.config, bench.group, self.step, self.best.summary)
         self._started, self._stride = time.monotonic(), 1
@@ -113,7 +114,9 @@ class Training:
     def run(self, until: int | None = None) -> Iterator[Progress]:
         """Train to the end, or to step `until`, yielding wherever the metrics are read."""
         config, until = self.config, until or self.steps
-        batches = self._pace.timed(self._bench.training_batches(config, self.step))
+        batches = self._pace.timed(
+            self._bench.training_batches(config, self.step, self._holds_shuffle)
+        )
         self._epochs = self._bench.epochs(config, self.step)
         with self._running() as after_step:
             while self.step < until and not self.over:

@@ -12,6 +12,7 @@ RUN = "run.json"
 SWEEP = "sweep.json"
 BEST = "best.toml"
 TRACKERS = "trackers"
+HELD_SHUFFLE = "held_shuffle"
 
 
 def read_record(folder: Folder, name: str) -> Any:
@@ -26,17 +27,26 @@ def read_record(folder: Folder, name: str) -> Any:
             f"{folder} has format {record['format']}, and this raytrain reads up to {FORMAT}. "
             "Upgrade raytrain to open it."
         )
-    return public_values(record)  # an earlier release stored a task's URIs as they were given
+    return _migrated(record)
+
+
+def _migrated(record: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 stored URIs as they were given, and held every shuffle in memory."""
+    if "task" in record and "reference" not in record["task"]:
+        record[HELD_SHUFFLE] = True
+    return public_values(record)
 
 
 def write_record(folder: Folder, name: str, **fields: Any) -> None:
     folder.write_json(name, {"format": FORMAT, **fields})
 
 
-def rewrite_run_record(folder: Folder, **fields: Any) -> None:
-    """For a worker. It keeps the provenance, which is the driver's to write."""
-    kept = {k: v for k, v in (read_record(folder, RUN) or {}).items() if k == "provenance"}
-    write_record(folder, RUN, **fields, **kept)
+def update_run_record(folder: Folder, **fields: Any) -> dict[str, Any]:
+    """For a worker, which keeps what the driver has written. Returns the whole record."""
+    record = (read_record(folder, RUN) or {}) | fields
+    record.pop("pruned", None)  # a stopped trial may be revived
+    write_record(folder, RUN, **record)
+    return record
 
 
 def claim(folder: Folder, name: str) -> dict[str, Any] | None:

@@ -57,6 +57,7 @@ class Sampler:
         self._task, self._dataset, self._seed, self._lengths = task, dataset, seed, lengths
         self._own_order = defines(task, "order")
         self._order_sizes: dict[int, int] = {}
+        self.holds_shuffle = False
 
     def steps_in(self, epochs: float, batch_size: int) -> int:
         whole, part = divmod(epochs, 1)
@@ -150,7 +151,9 @@ class Sampler:
     def _chunks(self, epoch: int, step: int, start: int) -> Iterator[np.ndarray]:
         if self._own_order:
             return iter([self._order(epoch, step)[start:]])
-        return shuffled(self._dataset, derive(self._seed, "order", epoch), start)
+        return shuffled(
+            self._dataset, derive(self._seed, "order", epoch), start, self.holds_shuffle
+        )
 
     def _order(self, epoch: int, step: int) -> np.ndarray:
         """`step` is the one in which the epoch begins, and is what the task sees as `self.step`."""

@@ -14,12 +14,13 @@ _CHUNK = 2**16
 _ROUNDS = 6
 
 
-def shuffled(dataset: Any, seed: int, start: int) -> Iterator[np.ndarray]:
+def shuffled(dataset: Any, seed: int, start: int, held: bool) -> Iterator[np.ndarray]:
+    """`held` asks for the order that is held in memory, at any size."""
     size = len(dataset)
     if isinstance(dataset, ParquetDataset) and size == dataset.bounds[-1]:
         yield from by_row_group(dataset.bounds, dataset.window, seed, start)
-    elif size <= MOST_TO_HOLD:
-        order = np.arange(size, dtype=np.int32)
+    elif held or size <= MOST_TO_HOLD:
+        order = np.arange(size, dtype=np.min_scalar_type(size))
         np.random.default_rng(seed).shuffle(order)
         yield from _chunks(order, start)
     else:
