@@ -77,6 +77,14 @@ class Run:
         has_file = self.best_step and "files" in self._summary
         return str(self.folder / best_file(self.best_step or 0)) if has_file else None
 
+    @property
+    def weights_are_one_file(self) -> bool:
+        """Whether `weights_path` leaves nothing out."""
+        file = best_file(self.best_step or 0)
+        entries = self._manifest()["parts"]["best"]["dict"]
+        places = ((name, list(v.values()) if isinstance(v, dict) else v) for name, v in entries)
+        return all(place == [[file, name]] for name, place in places)
+
     @cached_property
     def provenance(self) -> dict[str, Any] | None:
         """The versions of Python and the packages, and the git commit. A trial has its sweep's."""

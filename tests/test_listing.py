@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from toys import Regression
 
 import raytrain
 from raytrain import cli
@@ -76,3 +77,12 @@ def test_only_a_live_driver_counts_as_running(tmp_path, monkeypatch, here):
         (dead / file.name).write_text(file.read_text().replace('"started": ', '"started": 1'))
         assert states(tmp_path) == {"live": "running", "dead": "finished"}
     assert states(tmp_path)["live"] == "finished"
+
+
+def test_a_sweep_that_ran_out_of_time_is_not_finished(tune, tmp_path):
+    settings = {"steps": 1, "scheduler": "none", "name": "sweep"}
+    tune(Regression(), trials=1, **settings)
+    tune(Regression(), trials=2, max_seconds=1e-9, **settings)
+    assert states(tmp_path / "runs") == {"sweep": "unfinished"}
+    tune(Regression(), trials=2, **settings)
+    assert states(tmp_path / "runs") == {"sweep": "finished"}

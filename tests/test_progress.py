@@ -14,6 +14,7 @@ from pathlib import Path
 from test_watching import NOISY, Below, first_stop
 from toys import Fragile, Regression, series, wait_for
 
+from raytrain.cli.summaries import describe_run
 from raytrain.config import Config
 from raytrain.engine.measuring.gauge import Gauge
 from raytrain.engine.worker.group import Group
@@ -94,6 +95,32 @@ def test_a_terminal_shows_a_sweeps_leaderboard_unless_told_not_to(tune, monkeypa
     with terminal(monkeypatch) as seen:
         sweep = tune(Regression(), steps=20, trials=2, progress=False)
     assert seen.decode().splitlines() == Path(sweep.path, "log.txt").read_text().splitlines()
+
+
+def test_a_sweep_without_validation_does_not_call_its_score_val_loss(tune, monkeypatch):
+    class Unvalidated(Regression):
+        def dataset(self, split):
+            return super().dataset(split) if split == "train" else None
+
+    for _ in range(2):  # the second time, no trial is left to say so
+        with terminal(monkeypatch) as seen:
+            sweep = tune(Unvalidated(), steps=4, trials=2, name="sweep")
+        shown = seen.decode() + Path(sweep.path, "log.txt").read_text()
+        assert b"train/loss" in seen
+        assert "val/loss" not in shown
+
+
+def test_a_file_of_weights_is_named_only_if_it_is_the_whole_model(fit):
+    class PartlyFrozen(Regression):
+        def model(self):
+            model = super().model()
+            model[0].requires_grad_(False)
+            return model
+
+    whole, partial = (fit(task, steps=1) for task in (Regression(), PartlyFrozen()))
+    assert f"Weights: {whole.weights_path}\n" in describe_run(whole)
+    assert partial.weights_path not in describe_run(partial)
+    assert "raytrain export" in describe_run(partial)
 
 
 class Stale(Callback):

@@ -99,18 +99,17 @@ def _of_run(folder: Folder, changed: float) -> Entry:
 
 def _of_sweep(folder: Folder, changed: float) -> Entry:
     sweep = Sweep(folder)
-    trials, state = sweep.records, "unfinished"
+    record, trials, state = read_record(folder, SWEEP), sweep.records, "unfinished"
     ended = sum(trial.status in CONCLUDED for trial in trials)
-    if ended == len(trials) and folder.exists(BEST):
+    if ended == len(trials) and folder.exists(BEST) and not record.get("out_of_time"):
         state = "finished"
     elif trials and all(trial.status in ("failed", "diverged") for trial in trials):
         state = "failed" if any(trial.error for trial in trials) else "diverged"
     score = ""
     if best := ranked(trials, sweep.config.sign):
         score = _score(sweep.config.metric, best[0].score)
-    task = read_record(folder, SWEEP)["task"]["class"]
     progress = f"{ended} trial{'' if ended == 1 else 's'} ended"
-    return Entry(folder.name, changed, state, task, progress, score)
+    return Entry(folder.name, changed, state, record["task"]["class"], progress, score)
 
 
 def _score(metric: str, value: float | None) -> str:

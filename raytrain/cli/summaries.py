@@ -17,10 +17,12 @@ def describe_run(run: Run, whole: Sweep | None = None) -> str:
     headline = f"Best {run.config.metric}: {run.score:.6g} at step {run.best_step}, with {weights}"
     if run.stop_reason:
         headline = f"Stopped early at step {run.step}: {run.stop_reason}.\n{headline}"
+    file = f"Weights: {run.weights_path}"
+    if not run.weights_are_one_file:
+        file = f"Write the weights as one file: raytrain export {shlex.quote(run.path)}"
     return (
         f"{headline}\nReport: {(whole or run).folder / REPORT}\n"
-        f"Weights: {run.weights_path}\nLoad them: raytrain.load({run.path!r}).weights()\n"
-        f"With any frozen and tied ones, as one file: raytrain export {shlex.quote(run.path)}"
+        f"{file}\nLoad them: raytrain.load({run.path!r}).weights()"
     )
 
 
@@ -29,7 +31,7 @@ def describe_sweep(sweep: Sweep) -> str:
     assert best is not None
     console = Console(width=200, color_system=None)
     with console.capture() as table:
-        console.print(standings(sweep.records, sweep.config, rows=5))
+        console.print(standings(sweep.records, sweep.config.metric, sweep.config.sign, rows=5))
     searched = ranked(sweep.records, sweep.config.sign)[0].settings
     settings = {
         "warmup_steps" if name == "warmup_share" else name: value

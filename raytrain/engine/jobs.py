@@ -59,6 +59,8 @@ class Report(NamedTuple):
     out_of_time: bool = False
     """It came back early because of the deadline."""
     stopped_early: bool = False
+    metric: str = ""
+    """The name of the deciding metric."""
 
     @property
     def finished(self) -> bool:

@@ -180,6 +180,7 @@ class TrialWorker:
             stopped_early=training.stopping.reason is not None,
             warnings=tuple(training.warnings),
             diverged=training.diverged,
+            metric=training.config.metric,
             score=best.get("score"),
             ema_decay=best.get("ema_decay"),
             present_score=None if training.diverged else training.present_score(),

@@ -13,21 +13,17 @@ from raytrain.output.log import Log, brief, short
 from raytrain.output.progress import Statuses, bar
 from raytrain.output.status import clock
 from raytrain.store.folder import Folder
-from raytrain.store.trials import Trial
+from raytrain.store.trials import Trial, by_standing
 
 _ROWS, _BARS = 10, 4
 _SECONDS_BETWEEN_PROGRESS_LINES = 30.0
 
 
-def standings(trials: Sequence[Trial], config: Config, rows: int) -> Table:
-    """The best trials: those that have come furthest first, since only they can win."""
-    scored = [t for t in trials if t.score is not None and t.status not in ("diverged", "failed")]
-    order = sorted(
-        scored, key=lambda t: (t.status != "finished", -t.rung, config.sign * (t.score or 0.0))
-    )
+def standings(trials: Sequence[Trial], metric: str, sign: int, rows: int) -> Table:
+    order = [trial for trial in by_standing(trials, sign) if trial.has_standing]
     names = list(dict.fromkeys(name for trial in order[:rows] for name in trial.settings))
     table = Table(box=None, pad_edge=False)
-    for heading in ("trial", *names, "ema_decay", "steps", config.metric, "status"):
+    for heading in ("trial", *names, "ema_decay", "steps", metric, "status"):
         table.add_column(Text(heading), justify="right", overflow="fold")
     for t in order[:rows]:
         cells = (t.number, *map(t.settings.get, names), t.ema_decay, t.steps, t.score, t.state)
@@ -38,6 +34,8 @@ def standings(trials: Sequence[Trial], config: Config, rows: int) -> Table:
 class Leaderboard:
     def __init__(self, folder: Folder, config: Config) -> None:
         self._config = config
+        self.metric = config.metric
+        """If it is unset, only a trial can tell whether there is validation data."""
         self._trials: Sequence[Trial] = []
         self._budget = 0
         self._first_with_error: dict[str, int] = {}
@@ -55,7 +53,7 @@ class Leaderboard:
             if not trial.steps or quiet_for < _SECONDS_BETWEEN_PROGRESS_LINES:
                 return
         self._progress_at = time.monotonic()
-        score = {} if trial.score is None else {self._config.metric: trial.score}
+        score = {} if trial.score is None else {self.metric: trial.score}
         line = f"trial {trial.number} {trial.state} at step {trial.steps}  "
         line += brief(trial.settings | score)
         if trial.error:
@@ -74,6 +72,6 @@ class Leaderboard:
             for status in self.statuses()
             if status.phase != "idle" and int(status.run) in running
         ]
-        table = standings(trials, self._config, _ROWS)
+        table = standings(trials, self.metric, self._config.sign, _ROWS)
         title = Text.assemble((self._config.name or "", "bold"), facts)
         return Group(title, *bars[:_BARS], *([table] if table.rows else []))

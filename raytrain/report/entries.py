@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from raytrain.report.charts import STRETCHES, thinned
 from raytrain.report.markup import exact
 from raytrain.report.stored import NO_CURVE, ByDecay, Curve, for_each, read_curves
 from raytrain.results import Sweep
-from raytrain.store.trials import Trial, ranked, trial_folder
+from raytrain.store.trials import Trial, by_standing, ranked, trial_folder
 
 _STRETCHES_IN_ALL = 5000
 
@@ -48,9 +48,9 @@ class Comparison(NamedTuple):
     costs: list[float]
 
 
-def read_entries(sweep: Sweep, config: Config) -> list[Entry]:
+def read_entries(sweep: Sweep) -> list[Entry]:
     """Best first, which means those that have come furthest first."""
-    folder = sweep.folder
+    folder, config = sweep.folder, sweep.config
     winner = next(iter(ranked(sweep.records, config.sign)), None)
     stretches = min(STRETCHES, max(8, _STRETCHES_IN_ALL // max(1, len(sweep.records))))
     first_stop = _first_stop(sweep.records)
@@ -75,12 +75,7 @@ def read_entries(sweep: Sweep, config: Config) -> list[Entry]:
             damage,
         )
 
-    def standing(trial: Trial) -> tuple[Any, ...]:
-        lost = trial.score is None or trial.status in ("diverged", "failed")
-        rung = -math.inf if trial.status == "finished" else -trial.rung
-        return lost, rung, config.sign * (trial.score or 0.0), trial.number
-
-    return for_each(folder, read, sorted(sweep.records, key=standing))
+    return for_each(folder, read, by_standing(sweep.records, config.sign))
 
 
 def comparisons(

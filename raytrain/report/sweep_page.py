@@ -34,7 +34,7 @@ _POPULATION_BASED = ("pbt", "PopulationBasedTraining", "PB2")
 
 def sweep_page(sweep: Sweep) -> str:
     folder, config = sweep.folder, sweep.config
-    record, entries = read_record(folder, SWEEP), read_entries(sweep, config)
+    record, entries = read_record(folder, SWEEP), read_entries(sweep)
     search = record["search"]
     winner = next((entry.trial for entry in entries if entry.outcome == "winner"), None)
     charts = SweepCharts(entries, config, search)

@@ -9,6 +9,7 @@ from raytrain.config import Config
 from raytrain.output.log import show
 from raytrain.recipe.shipping import Recipe, recipe_for
 from raytrain.runtime import cluster
+from raytrain.runtime.chatter import chatter_to_file
 from raytrain.runtime.heartbeat import Line
 from raytrain.runtime.tower import Supervisor
 from raytrain.runtime.worker import Origin, joined_group
@@ -24,6 +25,7 @@ def score_on_ray(task: Task, config: Config, request: "Request") -> Any:
     recipe, origin = recipe_for(task), Origin(request.location, RUN)
     with (
         tempfile.TemporaryDirectory() as scratch,  # only the controller writes, and it is here
+        chatter_to_file(Folder(request.location)),
         cluster.placed(config, sweep=False) as (config, capacity),
         Supervisor(config.hang_seconds, lambda text: show(f"{text}\n")) as supervisor,
     ):

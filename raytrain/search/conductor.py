@@ -91,7 +91,7 @@ class Conductor:
                 self._warnings.add(warning)
                 self._board.note(f"trial {trial.number}: {warning}")
         if report.error is None:
-            self._any_trained = True
+            self._any_trained, self._board.metric = True, report.metric
             if report.steps_trained:
                 self._seconds_per_run = report.seconds * report.steps / report.steps_trained
         self.tournament.report(trial, report)

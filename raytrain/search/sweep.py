@@ -71,6 +71,7 @@ def run_sweep(
             folder, task, recipe, config, _describe(options, space, policy, seed)
         ):
             board.note(source_changed)
+        board.metric = Sweep(folder).config.metric
         conductor = Conductor(folder, config, policy, proposer, budget, options.max_seconds, board)
         with (
             feeding(listeners, of_trials(folder, conductor.tournament.trials)),
@@ -215,6 +216,7 @@ def _conclude(conductor: Conductor, task: Task, space: Space, board: Leaderboard
     folder, trials = conductor.folder, conductor.tournament.trials
     sweep = Sweep(folder)
     if not conductor.tournament.over:
+        write_record(folder, SWEEP, **read_record(folder, SWEEP), out_of_time=True)
         board.note(f"The time is up. With name={sweep.config.name}, the same command goes on.")
     if sweep.best is None:
         if errors := [trial.error for trial in trials if trial.error]:

@@ -1,6 +1,8 @@
 """A sweep's record of each trial: `trials/0007.json`, beside the run in `trials/0007/`."""
 
 import dataclasses
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -43,6 +45,10 @@ class Trial:
         """The status, for people."""
         return "finished early" if self.stopped_early else self.status
 
+    @property
+    def has_standing(self) -> bool:
+        return self.score is not None and self.status not in ("diverged", "failed")
+
 
 def trial_folder(sweep: Folder, number: int) -> Folder:
     return sweep / f"trials/{number:04d}"
@@ -62,6 +68,16 @@ def ranked(trials: list[Trial], sign: int) -> list[Trial]:
     """The trials that can win, best first: those that ran to the end and have a finite score."""
     full = [t for t in trials if t.status == "finished" and t.score is not None]
     return sorted(full, key=lambda trial: (sign * (trial.score or 0.0), trial.number))
+
+
+def by_standing(trials: Iterable[Trial], sign: int) -> list[Trial]:
+    """Those that have come furthest first, since only they can win, and then by their scores."""
+
+    def standing(trial: Trial) -> tuple[Any, ...]:
+        rung = -math.inf if trial.status == "finished" else -trial.rung
+        return not trial.has_standing, rung, sign * (trial.score or 0.0), trial.number
+
+    return sorted(trials, key=standing)
 
 
 def drop_weights(run: Folder) -> None:
