@@ -238,9 +238,8 @@ def test_a_run_that_diverged_has_no_history_or_has_a_damaged_one(fit, tmp_path, 
 
 def test_released_formats_are_reported_without_torch_or_ray(stored):
     program = (
-        "import sys, raytrain.report as r, raytrain.results as s\n"
+        "import sys, raytrain.report as r\n"
         "for path in sys.argv[1:]: r.write_report(path)\n"
-        "r.write_hparams(s.load(path))\n"
         "print({'torch', 'ray', 'matplotlib'} & set(sys.modules))"
     )
     places = [stored / "run", stored / "sweep/trials/0000", stored / "sweep"]

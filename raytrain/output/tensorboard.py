@@ -1,19 +1,28 @@
 """TensorBoard event files, on any storage and with no background thread."""
 
+import contextlib
+import struct
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from google.protobuf.message import DecodeError
 from tensorboardX import summary
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import masked_crc32c
 
 from raytrain.errors import InputError
-from raytrain.output.events import FILE_VERSION, FOLDER, PREFIX, PREVIEW, TEXT_INDENT, framed
+from raytrain.output.events import FOLDER, PREFIX, PREVIEW
 from raytrain.store.folder import Folder
 
 FILE_BYTES = 256 * 1024
+FILE_VERSION = "brain.Event:2"
+_TEXT_INDENT = "    "  # makes TensorBoard show a text as typed, and not as Markdown
+
+Previews = dict[int, dict[str, str | bytes]]
+"""By step and name: a text, or a PNG file."""
 
 
 class EventWriter:
@@ -36,7 +45,7 @@ class EventWriter:
     def previews(self, step: int, previews: Mapping[str, Any]) -> None:
         for name, item in previews.items():
             if isinstance(item, str):
-                indented = TEXT_INDENT + item.replace("\n", f"\n{TEXT_INDENT}")
+                indented = _TEXT_INDENT + item.replace("\n", f"\n{_TEXT_INDENT}")
                 shown = summary.text(f"{PREVIEW}{name}", indented)
             elif _is_image(item):
                 layout = "NCHW"[-item.ndim :]
@@ -57,7 +66,7 @@ class EventWriter:
 
     def _write(self, records: bytes) -> None:
         name = f"{self._stem}.{self._files:05d}"
-        header = b"" if self._written else _record(file_version=FILE_VERSION)
+        header = b"" if self._written else record(file_version=FILE_VERSION)
         if self._folder.is_local:
             self._folder.append(name, header + records)
             self._written += header
@@ -70,11 +79,40 @@ class EventWriter:
             self._files, self._written = self._files + 1, b""
 
     def _add(self, **fields: Any) -> None:
-        self._pending.append(_record(**fields))
+        self._pending.append(record(**fields))
 
 
-def _record(**fields: Any) -> bytes:
-    return framed(Event(wall_time=time.time(), **fields).SerializeToString())
+def record(**fields: Any) -> bytes:
+    """An event, as a file holds it."""
+    data = Event(wall_time=time.time(), **fields).SerializeToString()
+    blocks = struct.pack("<Q", len(data)), data
+    return b"".join(block + struct.pack("<I", masked_crc32c(block)) for block in blocks)
+
+
+def previews_in(files: Iterable[bytes]) -> Previews:
+    previews: Previews = {}
+    for event in (event for content in files for event in _events(content)):
+        if event.HasField("session_log"):  # what an earlier attempt logged from here on is void
+            previews = {step: shown for step, shown in previews.items() if step < event.step}
+        for value in (v for v in event.summary.value[:1] if v.tag.startswith(PREVIEW)):
+            shown, name = previews.setdefault(event.step, {}), value.tag.removeprefix(PREVIEW)
+            if value.HasField("image"):
+                shown[name] = value.image.encoded_image_string
+            else:
+                text = "\n" + b"".join(value.tensor.string_val).decode(errors="replace")
+                shown[name.removesuffix("/text_summary")] = text.replace(f"\n{_TEXT_INDENT}", "\n")[
+                    1:
+                ]
+    return previews
+
+
+def _events(content: bytes) -> Iterator[Any]:
+    """Up to the first that is cut short. TensorBoard, too, passes over a damaged one."""
+    at = 0
+    while (end := at + 12 + int.from_bytes(content[at : at + 8], "little")) + 4 <= len(content):
+        with contextlib.suppress(DecodeError):
+            yield Event.FromString(content[at + 12 : end])
+        at = end + 4
 
 
 def _is_image(item: Any) -> bool:

@@ -5,14 +5,11 @@ is written: TensorBoard would apply the first that it finds to every sweep in it
 without one it works out the columns itself.
 """
 
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from raytrain.credentials import public
-from raytrain.output.events import FILE_VERSION, FOLDER, PREFIX, field, framed
+from raytrain.output.events import FOLDER, PREFIX
 from raytrain.report.markup import exact
 from raytrain.report.scales import is_number
 from raytrain.report.stored import for_each
@@ -20,7 +17,6 @@ from raytrain.results import Sweep
 from raytrain.store.trials import CONCLUDED, Trial, trial_folder
 
 _SUFFIX = ".hparams"
-_SUCCESS, _FAILURE = 1, 2
 
 
 def write_hparams(sweep: Sweep) -> None:
@@ -50,31 +46,35 @@ def write_hparams(sweep: Sweep) -> None:
     for_each(folder, write, trials)
 
 
-def _kind(values: list[Any]) -> Callable[[Any], bytes]:
+def _kind(values: list[Any]) -> Callable[[Any], dict[str, Any]]:
     """A column has one type, or TensorBoard's filters lose the rows of the other."""
     if all(map(is_number, values)):
-        return lambda value: field(2, float(value))
+        return lambda value: {"number_value": value}
     if all(isinstance(value, bool) for value in values):
-        return lambda value: field(4, value)
-    return lambda value: field(3, public(exact(value)))
+        return lambda value: {"bool_value": value}
+    return lambda value: {"string_value": public(exact(value)).encode(errors="backslashreplace")}
 
 
-def _session(trial: Trial, values: Mapping[str, bytes], score_name: str) -> bytes:
-    """The numbers are those of TensorBoard's Event, Summary and HParamsPluginData."""
-    start = b"".join(field(1, field(1, name) + field(2, value)) for name, value in values.items())
-    events = [field(3, FILE_VERSION), _of_the_plugin("session_start_info", field(3, start))]
+def _session(trial: Trial, values: Mapping[str, Any], score_name: str) -> bytes:
+    from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
+
+    from raytrain.output.tensorboard import FILE_VERSION, record
+
+    def of_the_plugin(name: str, content: Any) -> bytes:
+        data = HParamsPluginData(**{name: content}).SerializeToString()
+        value = {
+            "tag": f"_hparams_/{name}",
+            "metadata": {"plugin_data": {"plugin_name": "hparams", "content": data}},
+            "tensor": {"dtype": "DT_FLOAT", "tensor_shape": {"dim": [{"size": 0}]}},
+        }
+        return record(summary={"value": [value]})
+
+    events = record(file_version=FILE_VERSION)
+    events += of_the_plugin("session_start_info", {"hparams": values})
     if trial.score is not None:
-        with np.errstate(over="ignore"):
-            score = field(2, float(np.float32(trial.score)), single=True)
-        events.append(field(2, trial.steps) + field(5, field(1, field(1, score_name) + score)))
+        score = {"tag": score_name, "simple_value": trial.score}
+        events += record(step=trial.steps, summary={"value": [score]})
     if trial.status in CONCLUDED:
-        status = _FAILURE if trial.status in ("diverged", "failed") else _SUCCESS
-        events.append(_of_the_plugin("session_end_info", field(4, field(1, status))))
-    return b"".join(framed(field(1, time.time()) + event) for event in events)
-
-
-def _of_the_plugin(name: str, content: bytes) -> bytes:
-    metadata = field(1, field(1, "hparams") + field(2, content))
-    empty_tensor = field(1, 1) + field(2, field(2, field(1, 0)))
-    value = field(1, f"_hparams_/{name}") + field(9, metadata) + field(8, empty_tensor)
-    return field(5, field(1, value))
+        status = "STATUS_FAILURE" if trial.status in ("diverged", "failed") else "STATUS_SUCCESS"
+        events += of_the_plugin("session_end_info", {"status": status})
+    return events

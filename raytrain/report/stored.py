@@ -1,11 +1,10 @@
 """A run's history, log and previews, read back for a page."""
 
-import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,11 +12,12 @@ from raytrain.output import events
 from raytrain.store.folder import Folder
 from raytrain.store.history import read_history
 
+if TYPE_CHECKING:
+    from raytrain.output.tensorboard import Previews
+
 T = TypeVar("T")
 R = TypeVar("R")
 _AVERAGE = re.compile(r"ema_([\d.e-]+)/(.*)", re.DOTALL)
-_PREVIEW = events.PREVIEW.encode()
-_MOST_BYTES_OF_A_START = 32
 
 
 class Curve(NamedTuple):
@@ -75,37 +75,12 @@ def read_log(folder: Folder) -> list[tuple[str, str]]:
     return [(time, message.rstrip()) for time, message in zip(cut[::2], cut[1::2], strict=True)]
 
 
-Previews = dict[int, dict[str, str | bytes]]
-"""By step and name: a text, or a PNG file."""
+def read_previews(folder: Folder) -> "Previews":
+    names = (name for name in folder.names(events.FOLDER) if name.startswith(events.PREFIX))
+    files = [folder.read_if_there(f"{events.FOLDER}/{name}") or b"" for name in names]
+    if not any(events.PREVIEW.encode() in content for content in files):
+        return {}
 
+    from raytrain.output.tensorboard import previews_in
 
-def read_previews(folder: Folder) -> Previews:
-    previews: Previews = {}
-    for name in folder.names(events.FOLDER):
-        if not name.startswith(events.PREFIX):
-            continue
-        for record in events.records(folder.read_if_there(f"{events.FOLDER}/{name}") or b""):
-            if len(record) <= _MOST_BYTES_OF_A_START or _PREVIEW in record[:64]:
-                # TensorBoard, too, passes over a damaged record.
-                with contextlib.suppress(LookupError, TypeError, AttributeError):
-                    _apply(record, previews)
-    return previews
-
-
-def _apply(record: bytes, previews: Previews) -> None:
-    """The numbers are those of TensorBoard's Event, Summary.Value, Image and TensorProto."""
-    event = events.fields(record)
-    step = int(event.get(2, 0))
-    if 7 in event:  # an attempt starts, so what an earlier one logged from here on is void
-        for lost in [later for later in previews if later >= step]:
-            del previews[lost]
-    elif 5 in event:
-        value = events.fields(events.fields(event[5])[1])
-        name = value[1].decode(errors="replace").removeprefix(events.PREVIEW)
-        if 4 in value:
-            picture = events.fields(value[4])[4]
-            previews.setdefault(step, {})[name] = picture
-        elif 8 in value:
-            text = events.fields(value[8])[8].decode(errors="replace")
-            text = f"\n{text}".replace(f"\n{events.TEXT_INDENT}", "\n")[1:]
-            previews.setdefault(step, {})[name.removesuffix("/text_summary")] = text
+    return previews_in(files)
