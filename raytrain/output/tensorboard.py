@@ -94,15 +94,13 @@ def previews_in(files: Iterable[bytes]) -> Previews:
     for event in (event for content in files for event in _events(content)):
         if event.HasField("session_log"):  # what an earlier attempt logged from here on is void
             previews = {step: shown for step, shown in previews.items() if step < event.step}
-        for value in (v for v in event.summary.value[:1] if v.tag.startswith(PREVIEW)):
-            shown, name = previews.setdefault(event.step, {}), value.tag.removeprefix(PREVIEW)
+        for value in (v for v in event.summary.value if v.tag.startswith(PREVIEW)):
+            name = value.tag.removeprefix(PREVIEW)
             if value.HasField("image"):
-                shown[name] = value.image.encoded_image_string
-            else:
-                text = "\n" + b"".join(value.tensor.string_val).decode(errors="replace")
-                shown[name.removesuffix("/text_summary")] = text.replace(f"\n{_TEXT_INDENT}", "\n")[
-                    1:
-                ]
+                previews.setdefault(event.step, {})[name] = value.image.encoded_image_string
+            for text in value.tensor.string_val:
+                lines = f"\n{text.decode(errors='replace')}".replace(f"\n{_TEXT_INDENT}", "\n")
+                previews.setdefault(event.step, {})[name.removesuffix("/text_summary")] = lines[1:]
     return previews
 
 

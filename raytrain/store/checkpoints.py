@@ -111,7 +111,7 @@ class CheckpointWriter:
         prune(folder, self._kept)
 
     def write(self, summary: dict[str, Any], parts: Mapping[str, Snapshot]) -> None:
-        """Commit a checkpoint. The parts of the best step are only needed when that is a new one."""
+        """Commit a checkpoint. The best step's parts are only needed when that is a new one."""
         step, best = summary["step"], summary["best"]
         fingerprint_of = cache(fingerprint)  # the averages share the model's frozen tensors
         if self._initial:
