@@ -218,6 +218,40 @@ class LanguageModel(raytrain.Task):
         return F.cross_entropy(model(batch[:, :-1].clamp(min=0)).transpose(1, 2), batch[:, 1:])
 
 
+class RandomlyMasked(LanguageModel):
+    def loss(self, model, batch):
+        hidden = (torch.rand(batch.shape) < 0.4) & (batch >= 0)
+        return self.over(hidden, model, batch)
+
+    def over(self, hidden, model, batch):
+        logits = model(batch.clamp(min=0)).transpose(1, 2)
+        return F.cross_entropy(logits, batch.masked_fill(~hidden, -100))
+
+
+class MaskedInCollate(RandomlyMasked):
+    """As the collator of a masked language model in transformers does it."""
+
+    def collate(self, examples):
+        tokens = super().collate(examples)
+        return tokens, torch.bernoulli(0.4 * (tokens >= 0)).bool()
+
+    def loss(self, model, batch):
+        return self.over(batch[1], model, batch[0])
+
+
+class MaskedOneByOne(MaskedInCollate):
+    def collate(self, examples):
+        masks = [torch.rand(len(tokens)) < 0.4 for tokens in examples]
+        return LanguageModel.collate(self, examples), nn.utils.rnn.pad_sequence(masks, True)
+
+
+def weighted(cls):
+    def over(self, hidden, model, batch):
+        return {"loss": cls.over(self, hidden, model, batch), "weight": hidden.sum()}
+
+    return variant(cls, over=over)
+
+
 class TestALossThatDependsOnTheSplit:
     @pytest.mark.parametrize(
         "task",
@@ -225,6 +259,8 @@ class TestALossThatDependsOnTheSplit:
             TokenMean(),
             Diffused(),
             LanguageModel(),
+            RandomlyMasked(),
+            MaskedInCollate(),
             variant(loss=lambda _, m, b: m(b[0]).square().sum()),
         ],
     )
@@ -249,6 +285,8 @@ class TestALossThatDependsOnTheSplit:
             ),
             variant(loss=lambda _, m, b: m(b[0] * (torch.rand(b[0].shape) < 0.5)).square().mean()),
             "digits",
+            *map(weighted, (RandomlyMasked, MaskedInCollate, MaskedOneByOne)),
+            variant(loss=lambda _, m, b: m(b[0] * torch.rand(2, 4).sum(0)).square().mean()),
             variant(Noisy, loss=Regression.loss),  # random augmentation alone
             variant(model=lambda _: nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1))),
             variant(

@@ -261,13 +261,13 @@ def test_only_its_own_report_is_ever_replaced(stored, tmp_path):
     other = tmp_path / "new folder/é.html"
     assert write_report(raytrain.load(run), other) == str(other)
     other.write_text("mine")
-    with pytest.raises(InputError, match="exists already"):
+    with pytest.raises(InputError, match="is there already"):
         write_report(run, other)
     with pytest.raises(InputError, match=r"in \.html"):
         write_report(run, run / "sweep.json")
     assert other.read_text() == "mine"
     assert write_report(run, f"{tmp_path}/more/") == str(tmp_path / "more/report.html")
-    with pytest.raises(InputError, match="exists already"):
+    with pytest.raises(InputError, match="is there already"):
         write_report(stored / "sweep", tmp_path / "more")
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import math
-import random
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -11,17 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from raytrain.config import Config
 from raytrain.engine.data.sampler import largest_micro_batch
+from raytrain.engine.held_noise import ConstantNoise, HeldNoise, Inconclusive, NoiseByRow
 from raytrain.engine.learning.encodings import join
 from raytrain.engine.learning.losses import Terms, read_terms
 from raytrain.engine.learning.model import Autocast
 from raytrain.engine.nested import map_tensors
 from raytrain.engine.task_state import TaskSnapshot
 from raytrain.engine.workbench import Workbench
-from raytrain.engine.worker import seeds
 from raytrain.task import ContrastiveTask
 
 MESSAGE = (
@@ -43,10 +41,6 @@ _GRADIENT_TOLERANCE = 0.03
 _VALUE_TOLERANCE = 1e-4
 
 
-class _Inconclusive(Exception):
-    """The loss is random, so two values of it cannot be compared."""
-
-
 def split_dependence(
     bench: Workbench, model: nn.Module, autocast: Autocast, config: Config
 ) -> str | None:
@@ -59,29 +53,38 @@ def split_dependence(
         return None
     if isinstance(bench.task, ContrastiveTask):  # a low temperature would magnify the rounding
         autocast = contextlib.nullcontext
-    indices = np.arange(_EXAMPLES)
+    snapshot, device = TaskSnapshot(bench.task), bench.group.device
     # Each example alone, but twice over: a batch of one breaks code that squeezes.
-    parts = list(
-        np.stack([indices] * min(2, largest_micro_batch(config, bench.group.size)), axis=1)
-    )
-    snapshot = TaskSnapshot(bench.task)
+    repeats = min(2, largest_micro_batch(config, bench.group.size))
     try:
         frozen = {id(p): p for p in model.parameters() if not p.requires_grad}
-        probe = _Probe(bench, copy.deepcopy(model, frozen).eval(), autocast)
+        probe = partial(_Probe, bench, copy.deepcopy(model, frozen).eval(), autocast)
+        # Fetched once, so that an example has the same augmentation in every split.
+        examples = bench.training_sample(_EXAMPLES)
         # cuDNN has no backward pass for an RNN in eval mode, and rounds convolutions to TF32.
         with torch.backends.cudnn.flags(enabled=False):
-            whole = probe.measure([indices])
-            if not math.isfinite(whole[0]):
+            with contextlib.suppress(Inconclusive):
+                return _finding(probe(examples, ConstantNoise(device)), repeats)
+            if isinstance(bench.task, ContrastiveTask):
                 return None
-            if probe.differ(whole, probe.measure([indices[::-1].copy()])):
-                return None  # noise from a generator of the task's own
-            split = probe.measure(parts)
+            # Copies of one example differ in their noise alone, and are padded alike.
+            return _finding(probe(examples[:1] * _EXAMPLES, NoiseByRow(device)), repeats)
     except Exception:
         # Noise, no memory, or a model that only takes its usual batch. A real fault in the task
         # comes up again in the first step, on the rank that has it.
         return None
     finally:
         snapshot.restore()
+
+
+def _finding(probe: "_Probe", repeats: int) -> str | None:
+    indices = np.arange(_EXAMPLES)
+    whole = probe.measure([indices])
+    if not math.isfinite(whole[0]):
+        return None
+    if probe.differ(whole, probe.measure([indices[::-1].copy()])):
+        return None  # noise from a generator of the task's own
+    split = probe.measure(list(np.stack([indices] * repeats, axis=1)))
     if not probe.differ(whole, split):
         return None
     finding = f"{_EXAMPLES} examples give {whole[0]:.6g} together and {split[0]:.6g} one by one"
@@ -89,37 +92,20 @@ def split_dependence(
     return f"{finding}, with gradients {distance:.0%} apart" if distance >= 0.01 else finding
 
 
-class _ConstantNoise(TorchFunctionMode):
-    """Makes a diffusion loss repeatable: its Gaussian noise and its times become constants.
-
-    Any other draw, such as a random mask, goes through and makes the check inconclusive.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self._device = device
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in (torch.randn, torch.randn_like, torch.rand, torch.randint):
-            return func(*args, **kwargs or {})
-        with seeds.preserved(self._device):
-            seeds.seed_all(0, self._device)
-            drawn = func(*args, **kwargs or {})
-        if func in (torch.randn, torch.randn_like):
-            return torch.full_like(drawn, 0.3)
-        if not drawn.numel() or math.prod(drawn.shape[1:]) > 1:
-            raise _Inconclusive
-        return torch.full_like(drawn, 0.4 if func is torch.rand else drawn.flatten()[0].item())
-
-
 Measurement = tuple[float, list[torch.Tensor]]
 
 
 class _Probe:
-    def __init__(self, bench: Workbench, model: nn.Module, autocast: Autocast) -> None:
+    def __init__(
+        self,
+        bench: Workbench,
+        model: nn.Module,
+        autocast: Autocast,
+        examples: list[Any],
+        noise: HeldNoise,
+    ) -> None:
         self._bench, self._model, self._autocast = bench, model, autocast
-        # Fetched once, so that an example has the same augmentation in every split.
-        self._examples = bench.training_sample(_EXAMPLES)
+        self._examples, self._noise = examples, noise
         self._parameters = [p for p in model.parameters() if p.requires_grad]
         self._scale = 0.0
 
@@ -138,26 +124,29 @@ class _Probe:
     def _terms(self, parts: list[np.ndarray]) -> Iterator[Terms]:
         task = self._bench.task
         if not isinstance(task, ContrastiveTask):
-            for indices in parts:
-                yield read_terms(self._call(task.loss, partial(self._batch, indices)), len(indices))
+            yield from (read_terms(self._call(task.loss, rows), len(rows)) for rows in parts)
             return
-        encoded = [self._call(task.encode, partial(self._batch, indices)) for indices in parts]
+        encoded = [self._call(task.encode, rows) for rows in parts]
         if len(parts) > 1:  # without the repeats
             encoded = [{name: rows[:1] for name, rows in part.items()} for part in encoded]
-        yield read_terms(self._call(task.contrast, lambda: join(encoded)), _EXAMPLES)
+        whole = self._call(task.contrast, np.arange(_EXAMPLES), lambda: join(encoded))
+        yield read_terms(whole, _EXAMPLES)
 
-    def _batch(self, indices: np.ndarray) -> Any:
-        examples = [map_tensors(torch.clone, self._examples[index]) for index in indices]
-        return self._bench.train.collate(examples, self._bench.group.device)
+    def _call(
+        self,
+        method: Callable[[Any, Any], Any],
+        rows: np.ndarray,
+        given: Callable[[], Any] | None = None,
+    ) -> Any:
+        def batch() -> Any:
+            examples = [map_tensors(torch.clone, self._examples[row]) for row in rows]
+            return self._bench.train.collate(examples, self._bench.group.device)
 
-    def _call(self, method: Callable[[Any, Any], Any], make_input: Callable[[], Any]) -> Any:
-        device = self._bench.group.device
-        before, given = _random_state(device), make_input()
-        with self._autocast(), _ConstantNoise(device):
-            output = method(self._model, given)
-        if _random_state(device) != before:
-            raise _Inconclusive
-        return output
+        def under_autocast(argument: Any) -> Any:
+            with self._autocast():
+                return method(self._model, argument)
+
+        return self._noise.call(under_autocast, given or batch, rows)
 
     def differ(self, first: Measurement, second: Measurement) -> bool:
         if math.isfinite(first[0]) != math.isfinite(second[0]):  # a mean over nothing
@@ -177,11 +166,6 @@ def _distance(first: list[torch.Tensor], second: list[torch.Tensor]) -> float:
         return 0.0
     apart = math.hypot(*((a - b).norm().item() for a, b in zip(first, second, strict=True)))
     return apart / max(math.hypot(*(a.norm().item() for a in first)), 1e-4)
-
-
-def _random_state(device: torch.device) -> list[Any]:
-    numpy: Any = np.random.get_state()
-    return [random.getstate(), numpy[1].tobytes(), numpy[2:], seeds.torch_state(device)]
 
 
 def _always_uses_batch_statistics(module: nn.Module) -> bool:

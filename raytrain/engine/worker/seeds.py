@@ -3,6 +3,7 @@
 import contextlib
 import random
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,12 +24,14 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
         torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
-def torch_state(device: torch.device) -> list[bytes]:
-    """Changes whenever something is drawn from torch's global generators."""
-    states = [torch.get_rng_state()]
+def state(device: torch.device) -> list[Any]:
+    """Changes whenever something is drawn from a global generator of the host or that device."""
+    numpy: Any = np.random.get_state()
+    of_torch = [torch.get_rng_state()]
     if device.type == "cuda":
-        states.append(torch.cuda.get_rng_state(device))
-    return [state.numpy().tobytes() for state in states]
+        of_torch.append(torch.cuda.get_rng_state(device))
+    arrays = numpy[1], *(tensor.numpy() for tensor in of_torch)
+    return [random.getstate(), numpy[2:], *(array.tobytes() for array in arrays)]
 
 
 @contextlib.contextmanager
