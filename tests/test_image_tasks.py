@@ -237,7 +237,7 @@ def test_an_encoder_gets_images_normalised_as_its_folder_says(data, folders):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model": "vit"}, r"task\.encoder an image encoder"),
+        ({"model": "vit"}, r"task\.encoder names the image encoder"),
         ({"model": "roberta"}, "it is a masked language model"),
         ({"encoder": "gpt"}, "cannot encode an image"),
         ({"encoder": "."}, r"Cannot load task\.encoder"),

@@ -225,7 +225,7 @@ def test_the_example_files_construct_their_tasks_without_transformers():
     code = """if True:
         import sys, tomllib
         from raytrain import Config
-        from raytrain.recipe import make_task
+        from raytrain.recipe.arguments import make_task
         for name in ("text-classification", "token-classification", "seq2seq"):
             settings = tomllib.load(open(f"{name}.toml", "rb"))
             task = settings.pop("task")

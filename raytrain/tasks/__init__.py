@@ -1,1 +1,1 @@
-"""The built-in tasks. They use the public interface and nothing else."""
+"""The built-in tasks. They know nothing of the engine, as a user's task does not."""

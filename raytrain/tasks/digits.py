@@ -6,15 +6,16 @@ Learning Repository), as scikit-learn ships it.
 
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 import raytrain
+from raytrain.tasks.extras import require
+from raytrain.tasks.hints import Chance, Count
 
 VALIDATION_EXAMPLES = 360
 
@@ -24,11 +25,11 @@ class Digits(raytrain.Task):
 
     def __init__(
         self,
-        width: Annotated[int, Field(ge=1)] = 256,
-        dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1,
+        width: Count = 256,
+        dropout: Chance = 0.1,
     ) -> None:
         self.width, self.dropout = width, dropout
-        _data_file()  # a missing extra is reported before any worker starts
+        require("The digits task", "sklearn")
 
     def model(self) -> nn.Module:
         return nn.Sequential(
@@ -64,10 +65,5 @@ class Digits(raytrain.Task):
 
 def _data_file() -> Path:
     # Importing scikit-learn to call load_digits() would add a second to every worker's start.
-    package = find_spec("sklearn")
-    if package is None or package.origin is None:
-        raise raytrain.InputError(
-            "The digits task needs scikit-learn, which the `digits` extra brings. "
-            "Run: pip install scikit-learn"
-        )
+    package: Any = find_spec("sklearn")
     return Path(package.origin).parent / "datasets" / "data" / "digits.csv.gz"

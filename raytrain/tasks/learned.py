@@ -28,14 +28,17 @@ class LearnsFromData(raytrain.Task):
         return dict(self._learned)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        known = self._learned
-        changed = [key for key in known | state if not _same(known.get(key), state.get(key))]
-        if known and state and changed:
-            raise raytrain.InputError(
-                f"The training split in {self.data} no longer gives the {' and '.join(changed)} "
-                "that this run was trained with. Put the data back, or choose another name."
-            )
-        self._learned = dict(state) or known
+        if self._learned and state:
+            refuse_other_data(self.data, self._learned, state)
+        self._learned = dict(state) or self._learned
+
+
+def refuse_other_data(data: str | Path, learned: dict[str, Any], stored: dict[str, Any]) -> None:
+    if changed := [key for key in learned | stored if not _same(learned.get(key), stored.get(key))]:
+        raise raytrain.InputError(
+            f"The training split in {data} no longer gives the {' and '.join(changed)} that this "
+            "run was trained with. Put the data back, or choose another name."
+        )
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -6,7 +6,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,10 @@ class Records:
     def has_values(self, name: str) -> bool:
         """False for a column that is absent or blank throughout, as labels to be predicted are."""
         return any(row.get(name) not in (None, "", []) for row in self.rows)
+
+
+def by_row(columns: Mapping[str, list[Any]]) -> list[Row]:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def as_text(value: Any, where: str) -> str:

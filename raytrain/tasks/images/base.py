@@ -11,6 +11,7 @@ from torch import nn
 
 import raytrain
 from raytrain.tasks.extras import require
+from raytrain.tasks.hints import Count, NonNegative
 from raytrain.tasks.images import language
 from raytrain.tasks.images.encoders import PretrainedEncoder, SmallEncoder
 from raytrain.tasks.images.examples import Batch, Example, Images
@@ -19,11 +20,10 @@ from raytrain.tasks.images.grid import image_grid
 from raytrain.tasks.images.layouts import list_split
 from raytrain.tasks.images.models import IGNORED, Prefixed
 from raytrain.tasks.learned import LearnsFromData
+from raytrain.tasks.pretrained import SMALL
+from raytrain.tasks.records import by_row
 from raytrain.tasks.vocabulary import learn_vocabulary, tokenizer_for
 
-Count = Annotated[int, Field(ge=1)]
-
-SMALL = "small"
 SCORED = ("train", "val")
 """The splits that must have targets. Others may be there only to be predicted."""
 _LANGUAGE_MODEL, _ENCODER = "distilbert/distilgpt2", "facebook/dinov2-small"
@@ -42,7 +42,7 @@ class ImageTask(LearnsFromData):
         data: str | Path,
         model: str | None = None,
         encoder: str | None = None,
-        encoder_lr: Annotated[float, Field(ge=0)] | None = None,
+        encoder_lr: NonNegative | None = None,
         image_size: Count | None = None,
         prefix_length: Count = 4,
         adapter_width: Annotated[int, Field(ge=0)] = 128,
@@ -151,9 +151,7 @@ class ImageTask(LearnsFromData):
 
     def preview(self, model: Any, batch: Batch) -> dict[str, Any]:
         batch = batch.first(_PREVIEWED)
-        columns = self.predict(model, batch)
-        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        notes = [self.describe(row) for row in rows]
+        notes = [self.describe(row) for row in by_row(self.predict(model, batch))]
         # As text too, since the grid's font has few scripts.
         lines = [f"{e.file.name}: {note}" for e, note in zip(batch.examples, notes, strict=True)]
         return {"images": image_grid(batch.images, notes), "predictions": "\n".join(lines)}

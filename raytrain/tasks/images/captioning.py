@@ -8,7 +8,8 @@ from torch import nn
 
 import raytrain
 from raytrain.tasks.extras import require
-from raytrain.tasks.images.base import SCORED, Count, ImageTask
+from raytrain.tasks.hints import Count
+from raytrain.tasks.images.base import SCORED, ImageTask
 from raytrain.tasks.images.examples import Batch, Example
 from raytrain.tasks.images.formats import Listing
 from raytrain.tasks.images.models import IGNORED, Captioner

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 import raytrain
-from raytrain.tasks.images.base import SCORED, SMALL, ImageTask
+from raytrain.tasks.images.base import SCORED, ImageTask
 from raytrain.tasks.images.examples import Batch, Example
 from raytrain.tasks.images.formats import Listing
 from raytrain.tasks.images.models import EncoderClassifier, PrefixClassifier
 from raytrain.tasks.labels import Labels, label_name
+from raytrain.tasks.pretrained import SMALL
 
 
 class ImageClassification(ImageTask):

@@ -1,13 +1,14 @@
 """Image encoders. Each turns images [B, 3, S, S], from 0 to 1, into features [B, width]."""
 
 import math
+import os
 import warnings
 
 import torch
 from torch import Tensor, nn
 
 import raytrain
-from raytrain.tasks.images.pretrained import loading
+from raytrain.tasks.pretrained import loading
 
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 
@@ -41,10 +42,10 @@ class PretrainedEncoder(nn.Module):
         from transformers import AutoModel
 
         super().__init__()
-        with loading("task.encoder", name):
-            network = AutoModel.from_pretrained(name, dtype=torch.float32)
+        with loading("task.encoder", name, "an image encoder") as location:
+            network = AutoModel.from_pretrained(location, dtype=torch.float32)
+            mean, std = _statistics(location)
         self.network = getattr(network, "vision_model", network).eval()
-        mean, std = _statistics(name)
         self.register_buffer("mean", mean, persistent=False)
         self.register_buffer("std", std, persistent=False)
         try:
@@ -73,6 +74,8 @@ def _statistics(name: str) -> tuple[Tensor, Tensor]:
     try:  # the settings alone, since a processor itself may need torchvision
         settings, _ = ImageProcessingMixin.get_image_processor_dict(name)
     except OSError:
+        if not os.path.isdir(name):  # a failed download must not change what the model sees
+            raise
         settings = {}
     if not settings.get("do_normalize", True):
         return torch.zeros(1), torch.ones(1)

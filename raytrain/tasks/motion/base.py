@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 import raytrain
 from raytrain.tasks.extras import require
+from raytrain.tasks.hints import Chance, Count, NonNegative, Positive
 from raytrain.tasks.learned import LearnsFromData
 from raytrain.tasks.motion import scores
 from raytrain.tasks.motion.batches import Batch, Example, Motions, split_results
@@ -23,13 +24,10 @@ from raytrain.tasks.motion.captions import BagOfTokens, Condition, FrozenEncoder
 from raytrain.tasks.motion.clips import Clip, read_clips, read_statistics
 from raytrain.tasks.motion.models import HEAD_WIDTH
 from raytrain.tasks.motion.skeletons import BY_FEATURES, HUMAN_ML3D, ROOT_FEATURES, Skeleton
+from raytrain.tasks.pretrained import SMALL
 from raytrain.tasks.splits import load_split
 from raytrain.tasks.vocabulary import learn_vocabulary, tokenizer_for
 
-Count = Annotated[int, Field(ge=1)]
-Chance = Annotated[float, Field(ge=0, lt=1)]
-
-SMALL = "small"
 _TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _WIDTH_AND_DEPTH = {"base": (512, 8), SMALL: (128, 3)}
 # The usual settings are for runs of a day, and would spend a short one warming up.
@@ -63,9 +61,9 @@ class MotionTask(LearnsFromData):
         dropout: Chance = 0.1,
         frames_per_token: Count = 4,
         text_dropout: Chance = 0.1,
-        guidance: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 2.0,
+        guidance: NonNegative = 2.0,
         sampling_steps: Count = 20,
-        fps: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None,
+        fps: Positive | None = None,
         min_frames: Count | None = None,
         max_frames: Count = 196,
         evaluator: str | None = None,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-import raytrain
+from raytrain.tasks.pretrained import loading, text_half
 
 _CAPTIONS_AT_ONCE = 256
 
@@ -19,19 +19,12 @@ class FrozenEncoder:
 
         self._device = device
         self._known: dict[str, Tensor] = {}
-        try:
+        with loading("task.text_encoder", name, "a text encoder") as location:
             with torch.random.fork_rng([]):  # loading must not change the model's initial weights
-                model = AutoModel.from_pretrained(name, dtype=torch.float32)
-            self._tokenizer = AutoTokenizer.from_pretrained(name)
-            model = model.get_encoder() if model.config.is_encoder_decoder else model
-            self._model = getattr(model, "text_model", model).to(device).eval()
+                model = AutoModel.from_pretrained(location, dtype=torch.float32)
+            self._tokenizer = AutoTokenizer.from_pretrained(location)
+            self._model = text_half(model).to(device).eval()
             self.width = self._encode(["a"]).shape[1]
-        except (OSError, ValueError) as error:
-            raise raytrain.InputError(
-                f"Cannot load task.text_encoder={name}: {str(error).strip().splitlines()[0]}\n"
-                "It is a text encoder's Hugging Face name or folder, or small, which needs no "
-                "download."
-            ) from None
 
     def __call__(self, captions: list[str]) -> list[Tensor]:
         new = sorted(set(captions) - self._known.keys(), key=lambda text: (len(text), text))

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from raytrain.tasks.motion.base import Count, MotionTask
+from raytrain.tasks.hints import Count
+from raytrain.tasks.motion.base import MotionTask
 from raytrain.tasks.motion.batches import Batch
 from raytrain.tasks.motion.masks import cosine_schedule, random_ranks, random_subset
 from raytrain.tasks.motion.models import MaskedTransformer, fold, unfold

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from raytrain.tasks.text.models import SMALL_POSITIONS, pretrained
+from raytrain.tasks.pretrained import pretrained, text_half
+from raytrain.tasks.text.models import SMALL_POSITIONS
 
 _HEAD_WIDTH = 32
 
@@ -66,10 +67,7 @@ class PretrainedTextEncoder(nn.Module):
 
     def __init__(self, name: str, width: int, frozen: bool) -> None:
         super().__init__()
-        network = pretrained("AutoModel", name, dtype=torch.float32)
-        if network.config.is_encoder_decoder:
-            network = network.get_encoder()
-        self.network = getattr(network, "text_model", network)
+        self.network = text_half(pretrained("AutoModel", name, dtype=torch.float32))
         self.network.requires_grad_(not frozen).train(not frozen)
         self.projection = nn.Linear(self.network.config.hidden_size, width)
 

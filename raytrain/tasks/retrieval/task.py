@@ -15,17 +15,16 @@ from torch.nn import functional as F
 
 import raytrain
 from raytrain.tasks.extras import require
+from raytrain.tasks.hints import Chance, Count, NonNegative, Positive
 from raytrain.tasks.images.layouts import list_split
 from raytrain.tasks.learned import LearnsFromData
+from raytrain.tasks.pretrained import SMALL, pretrained
 from raytrain.tasks.retrieval import models, patches, scan
 from raytrain.tasks.retrieval.interaction import WordToRegion
 from raytrain.tasks.retrieval.pairs import Batch, Pair, Pairs
 from raytrain.tasks.retrieval.ranking import Ranking, rank, wording
-from raytrain.tasks.text.models import SMALL, SMALL_POSITIONS, pretrained
+from raytrain.tasks.text.models import SMALL_POSITIONS
 from raytrain.tasks.vocabulary import SMALLEST, learn_vocabulary, tokenizer_for
-
-Count = Annotated[int, Field(ge=1)]
-Temperature = Annotated[float, Field(gt=0)]
 
 _TOPS = (1, 5, 10)
 
@@ -46,18 +45,18 @@ class Retrieval(LearnsFromData, raytrain.ContrastiveTask):
         self,
         data: str | Path,
         model: str = SMALL,
-        encoder_lr: Annotated[float, Field(ge=0)] = 2e-5,
+        encoder_lr: NonNegative = 2e-5,
         width: Annotated[int, Field(ge=32, multiple_of=32)] = 128,
         layers: Annotated[int, Field(ge=0)] = 1,
-        dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1,
-        temperature: Temperature = 0.07,
-        attention_temperature: Temperature = 0.11,
+        dropout: Chance = 0.1,
+        temperature: Positive = 0.07,
+        attention_temperature: Positive = 0.11,
         matches: Count = 10,
         max_length: Annotated[int, Field(ge=3)] | None = None,
         vocabulary_size: Annotated[int, Field(ge=SMALLEST)] = 8000,
         image_size: Count = 48,
         grid: Count = 4,
-        jitter: Annotated[float, Field(ge=0, lt=1)] = 0.25,
+        jitter: Chance = 0.25,
         image_column: str | None = None,
         text_column: str = "text",
     ) -> None:

@@ -10,15 +10,17 @@ import torch
 from pydantic import Field
 
 import raytrain
-from raytrain.config import ALTERNATIVES
+from raytrain.config import overlay
 from raytrain.tasks.extras import require
+from raytrain.tasks.hints import Chance, Count, NonNegative
+from raytrain.tasks.learned import refuse_other_data
+from raytrain.tasks.pretrained import SMALL, pretrained
 from raytrain.tasks.records import SUFFIXES, Records, read_records
 from raytrain.tasks.splits import load_split
 from raytrain.tasks.text.batches import Batch, Example, pad
-from raytrain.tasks.text.models import SMALL, SMALL_POSITIONS, pretrained
+from raytrain.tasks.text.models import SMALL_POSITIONS
 from raytrain.tasks.vocabulary import SMALLEST, learn_vocabulary, tokenizer_for
 
-Positive = Annotated[int, Field(ge=1)]
 LossTerm = Callable[[Any, Batch, Any], torch.Tensor]
 
 _TERM = "_loss_term_"
@@ -39,13 +41,13 @@ class TextTask(raytrain.Task):
         self,
         data: str | Path,
         model: str,
-        max_length: Positive | None = None,
+        max_length: Count | None = None,
         truncate: bool = False,
         headline: str | None = None,
-        extra_loss_scale: Annotated[float, Field(ge=0)] = 0.001,
+        extra_loss_scale: NonNegative = 0.001,
         width: Annotated[int, Field(ge=32, multiple_of=32)] = 128,
-        layers: Positive = 2,
-        dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1,
+        layers: Count = 2,
+        dropout: Chance = 0.1,
         vocabulary_size: Annotated[int, Field(ge=SMALLEST)] = 4000,
     ) -> None:
         require(type(self).__name__, "transformers")
@@ -110,12 +112,8 @@ class TextTask(raytrain.Task):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = dict(state)
         self._stored_terms = state.pop("terms", [])
-        own = state if self._learned is None else self._learned
-        if changed := [key for key in own | state if own.get(key) != state.get(key)]:
-            raise raytrain.InputError(
-                f"The training split in {self.data} no longer gives the {' and '.join(changed)} "
-                "that this run was trained with. Put the data back, or use a new name."
-            )
+        if self._learned is not None:
+            refuse_other_data(self.data, self._learned, state)
         self._learned = state
 
     def dataset(self, split: str) -> Any:
@@ -242,7 +240,4 @@ class TextTask(raytrain.Task):
             else {"epochs": 3, "lr": self.fine_tuning_lr, "space": "fine-tuning"}
         )
         usual |= {"batch_size": 32, "schedule": "linear", "warmup_share": 0.05}
-        usual |= {"maximize": "val/mean"}
-        own = type(self).defaults
-        replaced = {name for rivals in ALTERNATIVES if own.keys() & rivals for name in rivals}
-        return {name: value for name, value in usual.items() if name not in replaced} | dict(own)
+        return overlay(usual, {"maximize": "val/mean"}, type(self).defaults)

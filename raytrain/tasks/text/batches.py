@@ -1,6 +1,5 @@
 """Tokenized examples, and padding them into a batch."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,10 +48,6 @@ def pad(examples: list[Example], pad_token_id: int) -> Batch:
 
 def without_labels(batch: Batch) -> dict[str, torch.Tensor]:
     return {name: value for name, value in batch["inputs"].items() if name != "labels"}
-
-
-def by_row(columns: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def _stack(values: list[Any], fill: int) -> torch.Tensor:

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from raytrain.tasks.records import Records
-from raytrain.tasks.text.batches import Batch, Example, by_row, without_labels
+from raytrain.tasks.records import Records, by_row
+from raytrain.tasks.text.batches import Batch, Example, without_labels
 from raytrain.tasks.text.classifier import Classifier, name_unless_ignored
 from raytrain.tasks.text.scores import accuracy, macro_f1
 

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from raytrain.tasks.labels import Labels, label_name
+from raytrain.tasks.pretrained import SMALL, pretrained
 from raytrain.tasks.records import Records
 from raytrain.tasks.text.base import TextTask
 from raytrain.tasks.text.batches import IGNORED
-from raytrain.tasks.text.models import SMALL, pretrained, small_encoder
+from raytrain.tasks.text.models import small_encoder
 
 
 class Classifier(TextTask):

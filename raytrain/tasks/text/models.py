@@ -1,27 +1,9 @@
-"""Pretrained models by name, and the shapes of the small ones."""
+"""The shapes of the small models."""
 
-from pathlib import Path
 from typing import Any
 
-import raytrain
-
-SMALL = "small"
 SMALL_POSITIONS = 512
 _HEAD_WIDTH = 32
-
-
-def pretrained(auto_class: str, name: str, **options: Any) -> Any:
-    """What one of transformers' Auto classes loads for a Hugging Face name or a folder."""
-    import transformers
-
-    location = str(Path(name).expanduser()) if name.startswith("~") else name
-    try:
-        return getattr(transformers, auto_class).from_pretrained(location, **options)
-    except (OSError, ValueError) as error:
-        raise raytrain.InputError(
-            f"{auto_class} cannot load task.model={name}. Give a Hugging Face name, a folder, "
-            f"or {SMALL}.\n{error}"
-        ) from None
 
 
 def small_encoder(tokenizer: Any, width: int, layers: int, dropout: float, **head: Any) -> Any:

@@ -7,10 +7,12 @@ import torch
 
 import raytrain
 from raytrain.tasks.extras import require
-from raytrain.tasks.records import Records
-from raytrain.tasks.text.base import Positive, TextTask
-from raytrain.tasks.text.batches import Batch, Example, by_row, without_labels
-from raytrain.tasks.text.models import SMALL, SMALL_POSITIONS, pretrained, small_encoder_decoder
+from raytrain.tasks.hints import Count
+from raytrain.tasks.pretrained import SMALL, pretrained
+from raytrain.tasks.records import Records, by_row
+from raytrain.tasks.text.base import TextTask
+from raytrain.tasks.text.batches import Batch, Example, without_labels
+from raytrain.tasks.text.models import SMALL_POSITIONS, small_encoder_decoder
 from raytrain.tasks.text.scores import accuracy, word_error_rate
 
 
@@ -24,8 +26,8 @@ class Seq2Seq(TextTask):
         source_column: str = "source",
         target_column: str = "target",
         prefix: str = "",
-        max_new_tokens: Positive = 50,
-        beams: Positive = 1,
+        max_new_tokens: Count = 50,
+        beams: Count = 1,
         **settings: Any,
     ) -> None:
         require(type(self).__name__, "transformers", "sacrebleu")

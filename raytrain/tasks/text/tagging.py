@@ -6,8 +6,8 @@ import re
 from typing import Any, ClassVar
 
 import raytrain
-from raytrain.tasks.records import Records, as_text
-from raytrain.tasks.text.batches import IGNORED, Batch, Example, by_row, without_labels
+from raytrain.tasks.records import Records, as_text, by_row
+from raytrain.tasks.text.batches import IGNORED, Batch, Example, without_labels
 from raytrain.tasks.text.classifier import Classifier, name_unless_ignored
 from raytrain.tasks.text.scores import accuracy, entity_f1, macro_f1, marks_entities
 
