@@ -20,9 +20,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import ray  # noqa: F401  # it brings psutil with it
-
-# isort: split
 import psutil
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

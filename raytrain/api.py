@@ -1,7 +1,6 @@
 """`fit` and `tune`. Whatever can be refused is refused before torch or Ray is loaded."""
 
 import contextlib
-import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -39,7 +38,8 @@ def fit(
     from raytrain.store.holder import held
     from raytrain.watching.feed import feeding, listeners_for, of_run
 
-    rules, listeners = packed_rules(callbacks), listeners_for(config, callbacks, None)
+    rules = packed_rules(callbacks, stays_here=config.workers == 0)
+    listeners = listeners_for(config, callbacks, None)
     config, folder = _locate(task, config)
     with _saying_how_to_continue(config), held(folder, show):
         done, picture = _claim(task, config, folder), RunPicture(folder.name)
@@ -128,7 +128,7 @@ def _saying_how_to_continue(config: Config) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        name = shlex.quote(f"name={config.name}")
+        name = f"name={config.name!r}"  # for a shell and for Python
         print(
             f"Interrupted. To go on from the last checkpoint, run it again with {name}",
             file=sys.stderr,

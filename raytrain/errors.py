@@ -13,6 +13,10 @@ class RaytrainError(Exception):
         # Messages quote settings as they were given, and the tracebacks of tasks.
         super().__init__(*public_values(args))
 
+    def _render_traceback_(self) -> list[str]:
+        """A notebook, too, shows the message alone."""
+        return f"{type(self).__name__}: {self}".splitlines()
+
 
 class InputError(RaytrainError, ValueError):
     """A setting, a task or its data cannot be used as given."""

@@ -7,7 +7,10 @@ from typing import Any
 from raytrain.config import Config, overlay, split_settings, validate
 from raytrain.errors import InputError
 from raytrain.options import PLACEMENT, Predicting, Restoring, Scoring, read_options
+from raytrain.output.log import show
+from raytrain.recipe.finding import BUILT_IN
 from raytrain.recipe.identity import stored_task
+from raytrain.recipe.source import source_hash
 from raytrain.results import Run, Sweep, best_run
 from raytrain.store.destinations import destination, refuse_if_there, stamped
 from raytrain.tables.predictions import WRITERS, write_rows
@@ -82,7 +85,11 @@ def _prepare(run: Run, task: TaskLike, settings: Mapping[str, Any]) -> tuple[Tas
     if run.config.precision == "bf16":
         anew["precision"] = "auto"
     config = validate(Config, overlay(dict(run.config), anew, of_run))
-    return stored_task(run.task_identity, task, of_task), config
+    task, before = stored_task(run.task_identity, task, of_task), run.task_identity
+    is_its_own = type(task).__name__ == before["class"] and before.get("reference") not in BUILT_IN
+    if is_its_own and source_hash(type(task)) != before["source"]:
+        show("Note: the task's source code has changed since this run was trained.\n")
+    return task, config
 
 
 def _score(run: Run, task: Task, config: Config, split: str, predictions: bool) -> Any:

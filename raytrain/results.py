@@ -24,7 +24,12 @@ def load(path: str | os.PathLike[str]) -> "Run | Sweep":
         return Sweep(folder)
     if folder.exists(RUN):
         return Run(folder)
-    raise InputError(f"There is no run or sweep at {folder}: it has neither {RUN} nor {SWEEP}.")
+    usual = Folder(Config.model_fields["storage"].default) / folder.name
+    is_there = folder.is_local and (usual.exists(RUN) or usual.exists(SWEEP))
+    raise InputError(
+        f"There is no run or sweep at {folder}: it has neither {RUN} nor {SWEEP}."
+        + (f" Did you mean {str(usual)!r}?" if is_there else "")
+    )
 
 
 def best_run(given: "Run | Sweep | str | os.PathLike[str]") -> "Run":

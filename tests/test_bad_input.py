@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
-from toys import InOrder, Noisy, Regression, Tokens, assert_same_run, points, values
+from toys import InOrder, Noisy, Regression, Tokens, assert_close, assert_same_run, points, values
 
 import raytrain
 from raytrain import InputError
@@ -307,3 +307,35 @@ class TestALossThatDependsOnTheSplit:
     def test_no_false_alarm(self, fit, task, precision):
         run = fit(task, steps=1, batch_size=8, micro_batch_size=4, precision=precision)
         assert run.status == "finished"
+
+
+def with_optimizer(kind, **options):
+    def optimizer(self, model, config):
+        return kind(model.parameters(), **{"lr": config.lr} | options)
+
+    return variant(InOrder, optimizer=optimizer)
+
+
+def test_a_setting_that_the_tasks_optimizer_ignores(fit, capsys):
+    deaf = with_optimizer(torch.optim.SGD, lr=0.1)
+    with pytest.raises(InputError, match="setting lr does nothing"):
+        fit(deaf, steps=1, lr=0.5)
+    fit(deaf, steps=1)
+    assert "does nothing" not in capsys.readouterr().err
+    fit(deaf, steps=1, weight_decay=0.5)
+    assert "setting weight_decay does nothing" in capsys.readouterr().err
+
+
+def test_a_continued_run_takes_its_optimizers_new_settings_but_no_other_kind(fit):
+    settings = {"batch_size": 40, "lr": 0.1, "clip_norm": None, "name": "run"}
+    model = InOrder().model()
+    model.load_state_dict(
+        fit(with_optimizer(torch.optim.SGD, momentum=0.9), steps=2, **settings).weights("last")
+    )
+    run = fit(with_optimizer(torch.optim.SGD, momentum=0.0), steps=3, **settings)
+    InOrder().loss(model, InOrder().dataset("train")[:]).backward()
+    by_hand = {name: p.detach() - 0.1 * p.grad for name, p in model.named_parameters()}
+    assert_close(run.weights("last"), by_hand)
+    for other in (with_optimizer(torch.optim.Adam), variant(InOrder)):
+        with pytest.raises(InputError, match=r"trained with SGD, and optimizer\(\) now gives"):
+            fit(other, steps=4, **settings)

@@ -244,3 +244,16 @@ def test_the_command_fails_on_a_fault_only(capsys, task, status):
         cli.main(["check", f"test_check:{task}", "gpus_per_worker=0"])
     assert ended.value.code == status
     assert capsys.readouterr().out.splitlines()[-1].startswith("Fault" if status else "Warning")
+
+
+def test_a_model_that_outlives_the_task_is_pointed_out_and_left_as_it_was():
+    class Global(Regression):
+        net = Regression().model()
+
+        def model(self):
+            return self.net
+
+    before = [p.clone() for p in Global.net.parameters()]
+    (warning,) = raytrain.check(Global(), gpus_per_worker=0).warnings
+    assert "the same parameters each time" in warning
+    assert all(map(torch.equal, before, Global.net.parameters()))

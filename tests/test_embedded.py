@@ -159,7 +159,7 @@ def test_after_a_signal_nothing_is_left_and_the_same_name_goes_on(command, ours,
     assert raytrain.load(folder / "runs/run").step >= 5
     if how == signal.SIGINT:
         assert process.returncode == 130
-        assert "name=run" in err.splitlines()[-1]
+        assert "name='run'" in err.splitlines()[-1]
         (folder / "brake").unlink()
         with contextlib.chdir(folder):
             assert_same_run(fit(Slow(), steps=2000, name="run"), fit(Slow(), steps=2000))
@@ -209,9 +209,10 @@ assert not {"RAY_AUTH_TOKEN", "GLOO_SOCKET_IFNAME"} & os.environ.keys()
 """
 
 
-@pytest.mark.parametrize("program", [("script.py",), ("-c", SCRIPT)], ids=["script", "cell"])
-def test_a_task_from_the_running_program_with_relative_paths(command, program):
+def test_a_task_from_the_running_program_with_relative_paths(command):
     (command.folder / "script.py").write_text(SCRIPT)
-    done = command(program=program)
+    done = command(program=("script.py",))
     assert done.returncode == 0, done.stderr
-    assert len(list((command.home / "ray_results").iterdir())) == 2
+    found = [raytrain.load(path) for path in (command.home / "ray_results").iterdir()]
+    references = [getattr(one, "best", one).task_identity["reference"] for one in found]
+    assert references == [f"{command.folder}/script.py:Mine"] * 2

@@ -135,7 +135,7 @@ def test_an_optimizer_that_ignores_lr_stops_a_search_over_it(tune):
         def optimizer(self, model, config):
             return torch.optim.SGD(model.parameters(), 0.1)
 
-    with pytest.raises(InputError, match=r"same rates whatever config\.lr is"):
+    with pytest.raises(InputError, match=r"the same whatever config\.lr is, so searching"):
         tune(Deaf(), steps=2)
     assert tune(Deaf(), steps=2, space={"batch_size": {"grid": [2, 4]}}).best
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from raytrain.checking.findings import Findings
-from raytrain.checking.rehearsal import SAVED, STEPS, Rehearsal, copy_of, rehearse
+from raytrain.checking.rehearsal import SAVED, STEPS, Rehearsal, rehearse
 from raytrain.checking.traces import differing
 from raytrain.config import Config
 from raytrain.engine.data.sampler import largest_micro_batch
@@ -20,6 +20,7 @@ from raytrain.engine.worker.process import local_device, torch_settings
 from raytrain.errors import InputError, Regroup
 from raytrain.output.log import short
 from raytrain.recipe.identity import identity_of
+from raytrain.recipe.parcels import Parcel
 from raytrain.recipe.shipping import recipe_for
 from raytrain.store.folder import Folder
 from raytrain.store.manifests import prune
@@ -42,7 +43,7 @@ def examine(task: Task, config: Config) -> Findings:
     ):
 
         def attempt(earlier: Rehearsal | None = None) -> Rehearsal:
-            fresh = copy_of(task) if sendable else task
+            fresh = Parcel(task, stays_here=True).open() if sendable else task
             return rehearse(fresh, identity, config, group, Folder(scratch), earlier)
 
         first = None
@@ -85,8 +86,8 @@ def _for_this_process(config: Config) -> Config:
 
 def _judge_sending(task: Task, findings: Findings) -> bool:
     try:
-        size = len(recipe_for(task).pickled)
-        copy_of(task)
+        size = len(recipe_for(task).parcel.data)
+        Parcel(task, stays_here=True).open()
     except InputError as error:
         findings.faults.append(str(error))
         return False
@@ -164,6 +165,11 @@ def _judge_continuing(
     except Exception as error:
         findings.faults.append(f"Continuing from a checkpoint fails:\n{users_trace(error)}")
         return False
+    if (kept := first.first_parameter()) is not None and kept is second.first_parameter():
+        findings.warnings.append(
+            "model() gives the same parameters each time. Ray's workers would train copies of "
+            "them, and workers=0 would train them in place. Build or copy the model in model()."
+        )
     start, saved, end = (first.traces[step] for step in (0, SAVED, STEPS))
     loaded, again = second.traces[SAVED], second.traces[STEPS]
     if dropped := differing(saved.declared, loaded.declared):

@@ -1,14 +1,13 @@
 """The engine's own loop for three steps, on the head of each validation set."""
 
-import io
 import itertools
 import math
-import pickle
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import cloudpickle
+import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
@@ -42,6 +41,7 @@ class Rehearsal:
     trainable: dict[str, int]
     warnings: list[str]
     traces: dict[int, Trace]
+    first_parameter: "weakref.ref[nn.Parameter]"
     metrics: dict[int, dict[str, float]] = field(default_factory=dict)
     reached: set[str] = field(default_factory=set)
     optimized: set[str] = field(default_factory=set)
@@ -61,7 +61,9 @@ def rehearse(
     bench = _ShortBench(task, identity, config, group)
     bench.checks_passed |= earlier.checks_passed if earlier else set()
     training = Training(bench, _shortened(bench, config), folder, echo=False)
-    model = training.learner.model
+    model, initial = training.learner.model, f"{folder.path}/initial.pt"
+    if not earlier:
+        torch.save(model.state_dict(), initial)
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     optimized = {id(p) for p in training.learner.optimizer.parameters}
     seen = Rehearsal(
@@ -72,6 +74,7 @@ def rehearse(
         parameters=sum(p.numel() for p in model.parameters()),
         trainable={name: p.numel() for name, p in trainable.items()},
         warnings=[],
+        first_parameter=weakref.ref(next(iter(trainable.values()))),
         traces={training.step: trace_of(task, model)},
         optimized={name for name, p in trainable.items() if id(p) in optimized},
     )
@@ -88,31 +91,12 @@ def rehearse(
     finally:
         for hook in hooks:
             hook.remove()
+        model.load_state_dict(torch.load(initial, mmap=True))  # it may be a global of the user's
     seen.outsiders = list(_outsiders(task, model))
     remarks = {note for note in bench.notes if not note.startswith("Warning: ")}
     said = [w.removeprefix("Warning: ") for w in training.warnings if w not in remarks]
     seen.warnings = [*said, *bench.excuses.values()]
     return seen
-
-
-def copy_of(task: Task) -> Task:
-    """As a worker gets it, but for its classes: loading a notebook's would rewrite them here."""
-    classes: list[type] = []
-
-    class Writer(cloudpickle.Pickler):
-        def persistent_id(self, value: Any) -> int | None:
-            if not isinstance(value, type):
-                return None
-            classes.append(value)
-            return len(classes) - 1
-
-    class Reader(pickle.Unpickler):
-        def persistent_load(self, number: int) -> type:
-            return classes[number]
-
-    Writer(buffer := io.BytesIO()).dump(task)
-    buffer.seek(0)
-    return Reader(buffer).load()
 
 
 def _shortened(bench: Workbench, config: Config) -> Config:

@@ -8,6 +8,7 @@ from raytrain import errors
 
 if TYPE_CHECKING:
     from raytrain.config import Config
+    from raytrain.recipe.parcels import Parcel
     from raytrain.recipe.shipping import Recipe
 
 
@@ -19,7 +20,7 @@ class Plan(NamedTuple):
     storage: str
     lengths: dict[str, int] | None = None
     """Those of the datasets that an earlier sitting's trials saw."""
-    rules: Sequence[bytes] = ()
+    rules: Sequence["Parcel"] = ()
     """The pickled callbacks that may stop a trial early."""
 
 

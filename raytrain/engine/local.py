@@ -15,12 +15,13 @@ from raytrain.engine.worker.process import local_device, torch_settings
 from raytrain.errors import Regroup, WorkerError
 from raytrain.output.progress import RunPicture
 from raytrain.recipe.identity import identity_of
+from raytrain.recipe.parcels import Parcel
 from raytrain.store.folder import Folder
 from raytrain.task import Task
 
 
 def train_here(
-    task: Task, config: Config, folder: Folder, rules: Sequence[bytes], picture: RunPicture
+    task: Task, config: Config, folder: Folder, rules: Sequence[Parcel], picture: RunPicture
 ) -> None:
     group = Group(local_device(config))
     picture.statuses = group.pulse.statuses

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -29,6 +29,7 @@ from raytrain.engine.workbench import Workbench
 from raytrain.engine.worker.pulse import Order
 from raytrain.errors import InputError
 from raytrain.output.log import Log
+from raytrain.recipe.parcels import Parcel
 from raytrain.store import trees
 from raytrain.store.folder import Folder
 from raytrain.store.record import HELD_SHUFFLE, stored, update_run_record
@@ -63,8 +64,8 @@ class Training:
         config: Config,
         folder: Folder,
         echo: bool,
-        searches_lr: bool = False,
-        rules: Sequence[bytes] = (),
+        searched: Collection[str] = (),
+        rules: Sequence[Parcel] = (),
     ) -> None:
         """`rules` are the pickled callbacks that may stop it early."""
         self.folder, self._bench, self._task = folder, bench, bench.task
@@ -81,7 +82,7 @@ class Training:
         config = startup.settle_config(bench, config, folder, self.step, self._warn)
         config = within_memory(config, folder, bench.group.size, self._warn)
         self._halving = partial(halving_on_exhaustion, config, asked, folder, bench.group)
-        self.config = self._build(config, parts, searches_lr)
+        self.config = self._build(config, parts, searched)
         assert self.config.steps is not None
         self.steps = self.config.steps
         self.best = Best(self.config, resumed["best"] if resumed else None)
@@ -96,9 +97,11 @@ class Training:
             record = update_run_record(folder, task=bench.identity, split_checked=checked, **facts)
             states = live_states(self._task, self.learner, self._meter)
             self._recorder = Recorder(folder, self.log, self.config, states, resumed)
-        if self.stopping.reason:
+        if self.over:
+            how = "stopped early" if self.stopping.reason else "ended"
             self.log(
-                f"It stopped early at step {self.step}. To train on, start a run with init_from."
+                f"It {how} at step {self.step} already, so nothing is trained. Another name "
+                "starts a new run, and init_from gives that these weights."
             )
         else:
             startup.announce(bench, self.config, self.step, self.log, self._warn)
@@ -166,7 +169,7 @@ class Training:
         best = best_of(scores, self.config)
         return best[1] if best else None
 
-    def _build(self, config: Config, parts: dict[str, Any], searches_lr: bool) -> Config:
+    def _build(self, config: Config, parts: dict[str, Any], searched: Collection[str]) -> Config:
         """The model and all around it, as the checkpoint's `parts` left them."""
         bench, task = self._bench, self._task
         task.config = config
@@ -177,8 +180,8 @@ class Training:
 
         autocast = autocast_for(config, task.device)
         startup.check_split(bench, model, autocast, config, self._warn)
-        if searches_lr:
-            startup.check_follows_lr(bench, model, config)
+        if not parts:
+            startup.check_optimizer(bench, model, config, searched, self._warn)
         kind: Any = ContrastiveLearner if isinstance(task, ContrastiveTask) else Learner
         kind = GraphedLearner if config.graphed else kind
         self.learner = kind(task, model, autocast, config, bench.group)

@@ -1,6 +1,6 @@
 """What is settled and checked before a run's first step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -88,21 +88,41 @@ def announce(
         )
 
 
-def check_follows_lr(bench: Workbench, model: nn.Module, config: Config) -> None:
+def check_optimizer(
+    bench: Workbench,
+    model: nn.Module,
+    config: Config,
+    searched: Collection[str],
+    warn: Callable[[str], None],
+) -> None:
+    """A task's own optimizer must heed the rate and the decay that are given or searched."""
     task = bench.task
-    if "lr" in bench.checks_passed or not defines(task, "optimizer"):
+    if not defines(task, "optimizer"):
         return
-    snapshot, rates = TaskSnapshot(task), []
-    for lr in (config.lr, 2 * config.lr):
-        task.config = config.replace(lr=lr)
-        rates.append([float(group["lr"]) for group in parameter_groups(task, model, task.config)])
-    snapshot.restore()
-    if rates[0] == rates[1]:
-        raise InputError(
-            "The task's optimizer() gives the same rates whatever config.lr is, so searching lr "
-            "would find nothing. Use config.lr, or take lr out of the space."
-        )
-    bench.checks_passed.add("lr")
+
+    def follows(name: str) -> bool:
+        snapshot, seen = TaskSnapshot(task), []
+        for value in (getattr(config, name), getattr(config, name) + 0.5):
+            task.config = config.replace(**{name: value})
+            groups = parameter_groups(task, model, task.config)
+            seen.append([float(group.get(name, 0)) for group in groups])
+        snapshot.restore()
+        return seen[0] != seen[1]
+
+    for name in {"lr", "weight_decay"} - bench.checks_passed:
+        usual = task.defaults.get(name, Config.model_fields[name].default)
+        if name not in searched and getattr(config, name) == usual:
+            continue
+        if not follows(name):
+            message = (
+                f"The task's optimizer() is the same whatever config.{name} is, so "
+                f"{'searching' if name in searched else 'setting'} {name} does nothing to it. "
+                f"Use config.{name} there, or leave {name} out."
+            )
+            if name == "lr":
+                raise InputError(message)
+            warn(f"Warning: {message}")  # loss() may be what uses it
+        bench.checks_passed.add(name)
 
 
 def check_metric(bench: Workbench, evaluator: Evaluator, config: Config) -> None:

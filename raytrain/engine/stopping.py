@@ -4,11 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import cloudpickle
-
 from raytrain.config import Config
 from raytrain.engine.evaluation import Scores, best_of
 from raytrain.engine.worker.group import Group
+from raytrain.recipe.parcels import Parcel
 from raytrain.store.manifests import Manifest
 from raytrain.watching import Evaluation
 
@@ -17,10 +16,10 @@ class Stopping:
     """Every rank has the same scores, so only the answer of a user's rule has to be shared."""
 
     def __init__(
-        self, config: Config, group: Group, rules: Sequence[bytes], resumed: Manifest | None
+        self, config: Config, group: Group, rules: Sequence[Parcel], resumed: Manifest | None
     ) -> None:
         self._config, self._group, self._has_rules = config, group, bool(rules)
-        self._rules = [] if group.rank else [cloudpickle.loads(rule) for rule in rules]
+        self._rules = [] if group.rank else [rule.open() for rule in rules]
         saved = resumed or {}
         self.reason: str | None = saved.get("stopped")
         self._to_beat, self._stale = saved.get("plateau", (None, 0))

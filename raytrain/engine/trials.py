@@ -134,7 +134,9 @@ class TrialWorker:
             self.forget()  # first, so that two datasets are never in memory at once
         if bench is None:
             task = make_task(self._plan.recipe.build(), task_settings)
-            bench = self._bench = Workbench(task, identity_of(task), config, self._group)
+            # Only the driver knows where a script's class came from: here __main__ is Ray's.
+            origin = {key: self._plan.recipe.identity[key] for key in ("reference", "source")}
+            bench = self._bench = Workbench(task, identity_of(task) | origin, config, self._group)
             bench.keep_for_reuse()
             self._task_settings = task_settings
             gc.freeze()  # so that the collection before each trial takes no time
@@ -144,8 +146,9 @@ class TrialWorker:
         folder = trial_folder(self._folder, job.trial)
         self._take_over_memory_limit(job, folder)
         self._reset_compiler(job, config, bench)
-        options: Any = {"searches_lr": "lr" in job.settings, "rules": self._plan.rules}
-        training = Training(bench, config, folder, echo=False, **options)
+        training = Training(
+            bench, config, folder, echo=False, searched=job.settings, rules=self._plan.rules
+        )
         model = training.learner.model
         if any(p.requires_grad and id(p) in self._last_model for p in model.parameters()):
             raise InputError(

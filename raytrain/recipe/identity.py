@@ -1,6 +1,5 @@
 """What a run records of its task, and building the task again from that."""
 
-import inspect
 import json
 import os
 import re
@@ -8,31 +7,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from raytrain.credentials import public_values, storable
 from raytrain.errors import InputError
 from raytrain.places import in_job_folder
 from raytrain.recipe.arguments import UNSAVED, arguments_of, make_task, parameters_of
 from raytrain.recipe.finding import find, reference_to
+from raytrain.recipe.source import source_hash
 from raytrain.task import Task
 
 
 def identity_of(task: Task) -> dict[str, Any]:
     cls = type(task)
     settings = {name: p.default for name, p in parameters_of(cls).items()} | arguments_of(task)
-    try:
-        source = Path(inspect.getfile(cls)).read_bytes()
-    except (OSError, TypeError):  # a notebook cell has no file, but its methods have code
-        codes = [f.__code__ for f in vars(cls).values() if inspect.isfunction(f)]
-        source = _describe([(code.co_code, code.co_consts) for code in codes]).encode()
     return {
         "class": cls.__name__,
         "reference": reference_to(cls),
         "settings": _as_json(settings),
         "opaque": [name for name, value in arguments_of(task).items() if _is_opaque(name, value)],
         "paths": {} if in_job_folder() else _relative_paths(task),
-        "source": xxhash.xxh3_64_hexdigest(source),
+        "source": source_hash(cls),
     }
 
 
@@ -97,4 +90,4 @@ def _describe(value: Any) -> str:
         return os.fspath(value)
     if isinstance(value, set | frozenset):
         return repr(sorted(value, key=repr))
-    return re.sub(r" at 0x[0-9a-f]+(, file .*?line \d+)?", "", repr(value))
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from raytrain.errors import InputError
 from raytrain.recipe.finding import execute_module
 from raytrain.recipe.identity import identity_of
+from raytrain.recipe.parcels import Parcel
 from raytrain.task import Task
 
 
@@ -22,7 +21,7 @@ class Recipe:
 
     identity: dict[str, Any]
     """The class's name, its settings and a hash of its source, as a run stores them."""
-    pickled: bytes
+    parcel: Parcel
     module: tuple[str, str, bytes] | None
     """The name, file and source of the task's module, for workers that cannot import it."""
 
@@ -31,16 +30,16 @@ class Recipe:
             name, file, source = self.module
             if importlib.util.find_spec(name.partition(".")[0]) is None:
                 execute_module(name, file, source)
-        return cloudpickle.loads(self.pickled)
+        return self.parcel.open()
 
 
-def recipe_for(task: Task) -> Recipe:
+def recipe_for(task: Task, stays_here: bool = False) -> Recipe:
     cls = type(task)
     module = sys.modules.get(cls.__module__)
     file = getattr(module, "__file__", None) or ""
     source = Path(file).read_bytes() if file.endswith(".py") and os.path.isfile(file) else None
     try:
-        pickled = cloudpickle.dumps(task)
+        parcel = Parcel(task, stays_here)
     except Exception as error:
         raise InputError(
             f"{cls.__name__} cannot be sent to workers: {error}. Open files, locks and "
@@ -48,6 +47,6 @@ def recipe_for(task: Task) -> Recipe:
         ) from None
     return Recipe(
         identity=identity_of(task),
-        pickled=pickled,
+        parcel=parcel,
         module=(cls.__module__, file, source) if source and cls.__module__ != "__main__" else None,
     )

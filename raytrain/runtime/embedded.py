@@ -14,8 +14,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 
+from raytrain.errors import RaytrainError
 from raytrain.runtime import fork_server, private
 from raytrain.runtime.resources import Capacity
 
@@ -51,6 +53,7 @@ def embedded_ray(capacity: Capacity, preload: Sequence[str]) -> Iterator[None]:
                 importlib.import_module(module)
         stack.callback(ray.shutdown, wait_for_processes=True)
         with (
+            _nothing_half_started(),
             private.lean_start(launcher) as no_api_server,
             _decoy_home(None if no_api_server else scratch) as options,
         ):
@@ -63,6 +66,25 @@ def embedded_ray(capacity: Capacity, preload: Sequence[str]) -> Iterator[None]:
                 **options,
             )
         yield
+
+
+@contextlib.contextmanager
+def _nothing_half_started() -> Iterator[None]:
+    """If `ray.init` fails or is interrupted, `ray.shutdown` knows nothing of its processes."""
+    before = set(psutil.Process().children())
+    try:
+        yield
+    except BaseException as error:
+        for child in set(psutil.Process().children()) - before:
+            with contextlib.suppress(psutil.Error):
+                if os.path.dirname(ray.__file__) in " ".join(child.cmdline()):
+                    for process in (child, *child.children(recursive=True)):
+                        process.kill()
+        if not isinstance(error, Exception):
+            raise
+        raise RaytrainError(
+            f"Ray did not start: {error}\nOn a busy machine, try again. workers=0 needs no Ray."
+        ) from None
 
 
 @contextlib.contextmanager

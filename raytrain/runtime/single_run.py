@@ -10,6 +10,7 @@ from raytrain.engine.worker.interrupts import Interrupts
 from raytrain.errors import RaytrainError, Regroup, StorageError
 from raytrain.output.log import Follower, Log, show
 from raytrain.output.progress import RunPicture
+from raytrain.recipe.parcels import Parcel
 from raytrain.recipe.shipping import Recipe, recipe_for
 from raytrain.runtime import cluster, private
 from raytrain.runtime.chatter import chatter_to_file
@@ -22,7 +23,7 @@ from raytrain.task import Task
 
 
 def train_on_ray(
-    task: Task, config: Config, folder: Folder, rules: Sequence[bytes], picture: RunPicture
+    task: Task, config: Config, folder: Folder, rules: Sequence[Parcel], picture: RunPicture
 ) -> None:
     recipe, origin, follow = recipe_for(task), Origin(folder.location, RUN), Follower(folder)
     log = Log(folder, echo=False)
@@ -73,7 +74,7 @@ def _supervise(
 
 
 def _work(
-    recipe: Recipe, config: Config, rules: Sequence[bytes], origin: Origin, line: Line
+    recipe: Recipe, config: Config, rules: Sequence[Parcel], origin: Origin, line: Line
 ) -> None:
     with joined_group(origin, line, config) as group:
         from raytrain.engine.loop import Training

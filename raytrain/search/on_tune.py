@@ -58,6 +58,7 @@ def run_on_tune(conductor: Conductor, pool: Pool, config: Config, options: Sweep
             storage_path=folder.path,
             storage_filesystem=sealed_filesystem(public(folder.location)),
             verbose=0,
+            progress_reporter=_Silence(),
             callbacks=[_Watcher(link), JsonLoggerCallback(), *options.tune_callbacks],
             failure_config=tune.FailureConfig(max_failures=config.max_failures),
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False, num_to_keep=4),
@@ -121,6 +122,13 @@ class _Link:
             yield
         except RaytrainError as error:
             self.end(error)
+
+
+class _Silence(tune.ProgressReporter):
+    """In a notebook, Tune's own reporter would clear the cell's output."""
+
+    def should_report(self, trials: Any, done: bool = False) -> bool:
+        return False
 
 
 class _Namer:

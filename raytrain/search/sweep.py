@@ -54,7 +54,7 @@ def run_sweep(
     space = load_space(options.space, task, config, given)
     config, task_settings = with_settings(config, space.fixed)
     task = make_task(task, task_settings)
-    recipe = recipe_for(task)
+    recipe = recipe_for(task, stays_here=config.workers == 0)
     seed = config.seed if options.search_seed is None else options.search_seed
     budget = _budget(options, space)
     policy = _policy(options, space, config, budget, seed)
@@ -64,7 +64,8 @@ def run_sweep(
 
         proposer = SearcherProposer(options.searcher, space, config)
 
-    rules, listeners = packed_rules(callbacks), listeners_for(config, callbacks, folder)
+    rules = packed_rules(callbacks, stays_here=config.workers == 0)
+    listeners = listeners_for(config, callbacks, folder)
     board = Leaderboard(folder, config)
     with held(folder, show):
         if source_changed := _claim(

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-import cloudpickle
-
 from raytrain.errors import InputError
+from raytrain.recipe.parcels import Parcel
 from raytrain.watching.callback import Callback
 
 
@@ -25,12 +24,12 @@ def overrides(callback: Callback, *hooks: str) -> bool:
     return any(getattr(type(callback), hook) is not getattr(Callback, hook) for hook in hooks)
 
 
-def packed_rules(callbacks: Sequence[Callback]) -> list[bytes]:
+def packed_rules(callbacks: Sequence[Callback], stays_here: bool) -> list[Parcel]:
     """Pickled, because a worker can load a user's class only once it has the driver's paths."""
     rules = []
     for callback in (c for c in callbacks if overrides(c, "should_stop")):
         try:
-            rules.append(cloudpickle.dumps(callback))
+            rules.append(Parcel(callback, stays_here))
         except Exception as error:
             raise InputError(
                 f"{type(callback).__name__} has should_stop, but cannot be sent to workers: "

@@ -1,5 +1,6 @@
 """The default fused AdamW, and a task's own optimizer, behind one interface."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -7,8 +8,11 @@ import torch
 from torch import nn
 
 from raytrain.config import Config
-from raytrain.errors import InputError, did_you_mean
+from raytrain.errors import ContinuationError, InputError, did_you_mean
 from raytrain.task import Task
+
+_DEFAULT = "the default AdamW"
+_OURS = ("kind", "initial")
 
 
 class Optimizer(Protocol):
@@ -25,7 +29,7 @@ class Optimizer(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take the moments. Rates and decays stay as the settings give them."""
+        """Take the moments. Rates, decays and the like are as the task gives them now."""
 
 
 def build_optimizer(task: Task, model: nn.Module, config: Config) -> Optimizer:
@@ -139,9 +143,10 @@ class FusedAdamW:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"state": dict(enumerate(self._state.values()))}
+        return {"state": dict(enumerate(self._state.values())), "kind": _DEFAULT}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        _refuse_another_kind(state, _DEFAULT)
         for index, own in enumerate(self._state.values()):
             for key, tensor in own.items():
                 tensor.copy_(state["state"][index][key])
@@ -164,7 +169,8 @@ class TorchOptimizer:
         groups = optimizer.param_groups
         self.parameters = [p for group in groups for p in group["params"]]
         self.rates = [float(group["lr"]) for group in groups]
-        self._settings = [dict(group) for group in groups]
+        self._kind = type(optimizer).__name__
+        self._initial = copy.deepcopy(optimizer.state_dict()["param_groups"])
 
     def step(self, factor: Any, finite: torch.Tensor) -> None:
         if finite.item():  # an arbitrary optimizer cannot be told to skip on the device
@@ -173,12 +179,25 @@ class TorchOptimizer:
             self._optimizer.step()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._optimizer.state_dict()
+        return self._optimizer.state_dict() | {"kind": self._kind, "initial": self._initial}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._optimizer.load_state_dict(state)
-        for group, settings in zip(self._optimizer.param_groups, self._settings, strict=True):
-            # Only the usual settings: some optimizers keep running values in their groups.
-            group.update(
-                {k: settings[k] for k in ("betas", "eps", "weight_decay") if k in settings}
-            )
+        _refuse_another_kind(state, self._kind)
+        self._optimizer.load_state_dict({k: v for k, v in state.items() if k not in _OURS})
+        # Only what the task now gives differently: training may keep running values in a group.
+        earlier = state.get("initial") or [
+            now | {key: group[key] for key in ("betas", "eps", "weight_decay") if key in group}
+            for now, group in zip(self._initial, state["param_groups"], strict=True)
+        ]
+        for group, now, was in zip(
+            self._optimizer.param_groups, self._initial, earlier, strict=True
+        ):
+            group.update({k: v for k, v in now.items() if repr(v) != repr(was.get(k))})
+
+
+def _refuse_another_kind(state: Mapping[str, Any], kind: str) -> None:
+    if state.get("kind", kind) != kind:
+        raise ContinuationError(
+            f"This run was trained with {state['kind']}, and optimizer() now gives {kind}. Put it "
+            "back, or start a run under another name with init_from."
+        )
