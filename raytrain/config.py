@@ -302,7 +302,9 @@ def validate(schema: type[BaseModel], values: Mapping[str, Any], partial: bool =
     for key in values.keys() - schema.model_fields.keys():
         if key in SweepConfig.model_fields:
             raise InputError(f"{key!r} is a setting of tune, not of a single run.")
-        hint = did_you_mean(_OTHER_NAMES.get(key, key), known)
+        hint = did_you_mean(key, known)
+        if key in _OTHER_NAMES:
+            hint = f" Did you mean {_OTHER_NAMES[key]!r}?"
         raise InputError(f"Unknown setting {key!r}.{hint or ' `raytrain fit --help` lists them.'}")
     try:
         return schema.model_validate(dict(values), context={"partial": partial})
@@ -327,4 +329,17 @@ _OTHER_NAMES = {
     "early_stopping": "patience",
     "min_delta": "min_improvement",
     "report_to": "trackers",
+    "num_train_epochs": "epochs",
+    "max_epochs": "epochs",
+    "eval_steps": "eval_every",
+    "logging_steps": "log_every",
+    "save_steps": "checkpoint_every",
+    "warmup_ratio": "warmup_share",
+    "lr_scheduler_type": "schedule",
+    "max_grad_norm": "clip_norm",
+    "per_device_train_batch_size": "batch_size",
+    "gradient_accumulation_steps": "micro_batch_size",
+    "output_dir": "storage",
+    "data": "task.data",
+    "model": "task.model",
 }

@@ -28,9 +28,9 @@ def restore(run: RunLike, task: TaskLike = None, **settings: Any) -> tuple[Any, 
     found, (_, settings) = best_run(run), read_options(Restoring, settings)
     task, config = _prepare(found, task, settings | {"workers": 0})
 
+    from raytrain import seeds
     from raytrain.engine.scoring import stored_model
     from raytrain.engine.workbench import Bench
-    from raytrain.engine.worker import seeds
     from raytrain.engine.worker.group import Group
     from raytrain.engine.worker.process import local_device
 
@@ -60,14 +60,14 @@ def predict(
 ) -> str:
     """Write a row for each example, in the data's order, and return where. Else as `evaluate`.
 
-    `out` is a new .parquet or .jsonl file, by default in the run's folder.
+    `out` is a new .parquet, .jsonl or .csv file, by default in the run's folder.
     """
     asked, settings = read_options(Predicting, settings | {"split": split, "out": out})
     found, name = best_run(run), stamped(split)
     file = destination(asked.out) if asked.out else found.folder / f"predictions/{name}.parquet"
     kind = os.path.splitext(file.name)[1].lower()
     if kind not in WRITERS:
-        raise InputError(f"out={file} must end in .parquet or .jsonl.")
+        raise InputError(f"out={file} must end in .parquet, .jsonl or .csv.")
     refuse_if_there(file)
     task, config = _prepare(found, task, settings)
     if not (defines(task, "predict") or defines(task, "evaluate")):

@@ -30,7 +30,7 @@ class Scoring(Restoring):
 
 
 class Predicting(Scoring):
-    out: Out = setting(None, "A new .parquet or .jsonl file. Unset: in the run's predictions/.")
+    out: Out = setting(None, "A new .parquet, .jsonl or .csv file. Unset: in predictions/.")
 
 
 class Reporting(Options):

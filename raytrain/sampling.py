@@ -36,7 +36,7 @@ def sample(run: RunLike, text: str, task: TaskLike = None, **settings: Any) -> l
             "motion-diffusion and tasks with a sample_files() method can."
         )
 
-    from raytrain.engine.worker import seeds
+    from raytrain import seeds
 
     sampler, model = restore(found, sampler, **placement)
     with seeds.preserved(sampler.device):

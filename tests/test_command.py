@@ -85,6 +85,7 @@ def test_a_tasks_type_hints_decide_what_a_word_means(tmp_path):
         ("fit digits lr=1e-4x", "Bad setting lr='1e-4x'"),
         ("tune digits trails=3", "Did you mean 'trials'"),
         ("fit digits --batch-size 8", "written as batch_size=8, not as --batch-size 8"),
+        ("fit digits eval_steps=5", "Did you mean 'eval_every'"),
         ("fit nothing", "Unknown task 'nothing'"),
         ("check digits lrr=1", "Did you mean 'lr'"),
         ("fit broken.toml", "broken.toml is not valid TOML"),

@@ -10,7 +10,7 @@ from toys import Regression
 
 from raytrain.engine.data.sampler import Sampler
 from raytrain.engine.data.shuffle import by_row_group, permuted
-from raytrain.engine.worker.seeds import derive
+from raytrain.seeds import derive
 
 seeds = st.integers(0, 2**64 - 1)
 

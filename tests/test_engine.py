@@ -135,14 +135,14 @@ def two_rates(model):
 
 @pytest.mark.parametrize("kind", ["groups", "sgd"])
 def test_each_group_keeps_its_own_rate_through_warm_up(fit, kind):
-    def make(model):
+    def make(model, lr=0.05):
         if kind == "sgd":
-            return torch.optim.SGD(two_rates(model), 0.05, momentum=0.9)
-        return torch.optim.AdamW(two_rates(model), 0.05, weight_decay=0)
+            return torch.optim.SGD(two_rates(model), lr, momentum=0.9)
+        return torch.optim.AdamW(two_rates(model), lr, weight_decay=0)
 
     class Grouped(InOrder):
         def optimizer(self, model, config):
-            return two_rates(model) if kind == "groups" else make(model)
+            return two_rates(model) if kind == "groups" else make(model, config.lr)
 
     settings = {"batch_size": 8, "lr": 0.05, "warmup_steps": 5, "weight_decay": 0, "name": "run"}
     fit(Grouped(), steps=3, **settings)

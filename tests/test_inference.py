@@ -130,7 +130,7 @@ def test_what_cannot_be_done_is_said(fit, run, tmp_path):
     plain, odd = fit(Regression(), steps=1), fit(Activated(torch.relu), steps=1)
     for call, given, settings, message in [
         (raytrain.predict, run, {"out": taken}, "is there already"),
-        (raytrain.predict, run, {"out": "a.csv"}, r"\.parquet or \.jsonl"),
+        (raytrain.predict, run, {"out": "a.xlsx"}, r"\.parquet, \.jsonl or \.csv"),
         (raytrain.predict, plain, {}, r"needs a predict\(\)"),
         (raytrain.evaluate, plain, {}, r"same examples as dataset\('val'\)"),
         (raytrain.evaluate, run, {"lr": 1}, "lr has no use here"),

@@ -1,9 +1,12 @@
 """The text tasks, against transformers' own loss, scikit-learn and sacrebleu."""
 
+import csv
 import json
 import random
+import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -13,7 +16,9 @@ from sklearn.metrics import accuracy_score, f1_score
 from toys import values
 from transformers import BertTokenizer
 
+import raytrain
 from raytrain import InputError
+from raytrain.cli.summaries import describe_run
 from raytrain.recipe.arguments import make_task
 from raytrain.tasks.text import Seq2Seq, TextClassification, TokenClassification
 from raytrain.tasks.text.scores import entity_f1, word_error_rate
@@ -194,12 +199,56 @@ def test_bad_rows_are_named(tmp_path, kind, row, message):
         task.dataset("val")
 
 
-def test_characters_that_the_tokenizer_does_not_know_are_pointed_out(tmp_path):
+def test_characters_that_the_tokenizer_does_not_know_are_pointed_out(tmp_path, caplog):
     task, _ = prepare(TextClassification, tmp_path)
     task.tokenizer = BertTokenizer({"[PAD]": 0, "[UNK]": 1, "[CLS]": 2, "[SEP]": 3, "dog": 4})
     write(tmp_path / "test.jsonl", [{"text": "dog"}, {"text": "dog 猫"}])
-    with pytest.warns(UserWarning, match=r"line 2.*only as \[UNK\] \(such rows: 1 of 2"):
-        task.dataset("test")
+    task.dataset("test")
+    assert re.search(r"line 2.*only as \[UNK\] \(such rows: 1 of 2", caplog.text)
+
+
+def sheet(path, rows):
+    with open(path, "w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file).writerows([("Id", "text", "label"), *rows])
+    return path
+
+
+def test_one_file_is_split_by_class_and_its_training_rows_are_never_scored(fit, tmp_path):
+    rows = [(f"#{i}", f"red,\n{i % 50}", "rare" if i % 50 < 10 else "usual") for i in range(100)]
+    task = TextClassification(sheet(tmp_path / "a.csv", rows), **SMALL)
+    train, val = ([example.row for example in task.dataset(split)] for split in ("train", "val"))
+    assert Counter(row["label"] for row in val) == {"rare": 2, "usual": 8}
+    assert len(train) == 90
+    assert not {row["text"] for row in train} & {row["text"] for row in val}
+    shuffled = TextClassification(sheet(tmp_path / "b.csv", rows[::-1]), **SMALL)
+    assert {e.row["Id"] for e in shuffled.dataset("val")} == {row["Id"] for row in val}
+
+    run = fit(task, steps=1)
+    assert f"With it: val/loss={run.metrics['val/loss']:.4g}  val/accuracy=" in describe_run(run)
+    assert raytrain.evaluate(run, split="val", workers=0)["val/mean"] == run.score
+    with pytest.raises(InputError, match=r"the file that the run trained on.*split=val"):
+        raytrain.evaluate(run, workers=0)
+    new = {"task.data": sheet(tmp_path / "new.csv", [("007", "猫", "rare")]), "workers": 0}
+    assert "test/accuracy" in raytrain.evaluate(run, **new)
+    with open(raytrain.predict(run, out=tmp_path / "out.csv", **new), encoding="utf-8-sig") as file:
+        (row,) = csv.DictReader(file)
+    assert (row["Id"], row["text"], row["line"]) == ("007", "猫", "2")
+    assert fit(shuffled, steps=1, init_from=run.path).step == 1
+
+
+def test_slips_in_a_spreadsheet_are_pointed_out(tmp_path):
+    labels = ["Positive"] * 3 + ["Negative"] * 3 + ["positive", "positive", "Negatve", "Other"]
+    sheet(tmp_path / "train.csv", [(i, "ab"[: i % 3], label) for i, label in enumerate(labels)])
+    sheet(tmp_path / "val.csv", [(0, "new", "Other"), (1, "a", "Other")])
+    said = "\n".join(raytrain.check(TextClassification(tmp_path, **SMALL)).warnings)
+    assert said.count("are two classes") == 2
+    for words in ("'positive' (2) and 'Positive' (3)", "'Negatve' (1) and 'Negative' (3)"):
+        assert words in said
+    assert "line 2: column 'text' is blank (such rows: 4 of 10)" in said
+    assert "line 3: column 'text' is in the training split too (such rows: 1 of 2)" in said
+    sheet(tmp_path / "val.csv", [(0, "a", "Other"), (1, "b", ""), (2, "c", " ")])
+    with pytest.raises(InputError, match=r"line 3: .* \(such rows: 2 of 3\).*-100"):
+        TextClassification(tmp_path, **SMALL).dataset("val")
 
 
 def test_truncation_is_done_when_asked(tmp_path):

@@ -24,8 +24,14 @@ from raytrain.recipe.parcels import Parcel
 from raytrain.recipe.shipping import recipe_for
 from raytrain.store.folder import Folder
 from raytrain.store.manifests import prune
-from raytrain.task import Task
+from raytrain.task import Task, defines
 
+_HOOKS_ELSEWHERE = {
+    "collate_fn": "collate",
+    "compute_metrics": "metrics",
+    "configure_optimizers": "optimizer",
+    "on_train_batch_end": "after_step",
+}
 _LARGE_TO_SEND = 50 * 10**6
 _WORTH_COLLECTING = 10**6
 # Of a step's loss, and of its change to the weights. A GPU's kernels do not repeat exactly.
@@ -35,6 +41,11 @@ _TOLERANCES = {"cpu": (1e-5, 1e-2), "cuda": (1e-2, 0.1)}
 def examine(task: Task, config: Config) -> Findings:
     findings, identity = Findings(type(task).__name__), identity_of(task)
     sendable = _judge_sending(task, findings)
+    findings.warnings += [
+        f"raytrain does not call {theirs}(). If it should, name it {ours}()."
+        for theirs, ours in _HOOKS_ELSEWHERE.items()
+        if hasattr(task, theirs) and not defines(task, ours)
+    ]
     config = _for_this_process(config)
     group = Group(local_device(config))
     with (

@@ -1,7 +1,7 @@
 """Whether a name that was used before may be continued with these settings."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raytrain.config import OPERATIONAL, Config
@@ -53,11 +53,11 @@ def check_continuation(
     task: Mapping[str, Any],
     config: Config,
     steps: int | None = None,
-    lengths: Mapping[str, int] | None = None,
+    of_data: Sequence[str] = (),
 ) -> None:
     """Raise unless `config` continues the run that `record` describes after `done` steps.
 
-    The driver calls this first, and a worker again once it knows `steps` and the data's `lengths`.
+    The driver calls this first, and a worker again once it knows `steps` and how the data differs.
     """
     before = Config(**record["config"])
     length_known = steps is not None or config.epochs is None
@@ -73,9 +73,7 @@ def check_continuation(
     if now.minimize or now.maximize:
         goal, new_goal = ({"minimize": c.minimize, "maximize": c.maximize} for c in (before, now))
         changes += differences(goal, new_goal)
-    if lengths is not None:
-        changes += differences(record["lengths"], lengths, "examples in ")
-    refuse_if_any(folder, changes)
+    refuse_if_any(folder, [*changes, *of_data])
 
     assert now.steps is not None
     if now.steps == before.steps:

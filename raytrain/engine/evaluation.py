@@ -21,8 +21,8 @@ from raytrain.engine.learning.model import Autocast, eval_mode
 from raytrain.engine.nested import map_tensors
 from raytrain.engine.task_state import state_kept
 from raytrain.engine.workbench import Bench
-from raytrain.engine.worker.seeds import derive, seed_all
 from raytrain.errors import InputError, did_you_mean
+from raytrain.seeds import derive, seed_all
 from raytrain.task import ContrastiveTask, defines
 
 Scores = dict[float | None, dict[str, float]]
@@ -230,18 +230,18 @@ def _own_host_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to("cpu", dtype, copy=True)
 
 
-def _per_example(output: Any, count: int) -> list[Any]:
+def _per_example(output: Any, count: int, where: str = "") -> list[Any]:
     """A list, tensor or array holds one item for each example; a dict or tuple holds columns."""
     if isinstance(output, Mapping):
-        rows = zip(*(_per_example(column, count) for column in output.values()), strict=True)
-        return [dict(zip(output, row, strict=True)) for row in rows]
+        columns = (_per_example(v, count, f" under {k!r}") for k, v in output.items())
+        return [dict(zip(output, row, strict=True)) for row in zip(*columns, strict=True)]
     if isinstance(output, tuple):
         return list(zip(*(_per_example(column, count) for column in output), strict=True))
     sized = isinstance(output, list) or getattr(output, "ndim", 0) > 0
     if not sized or len(output) != count:
         found = f"{len(output)} outputs" if sized else f"a single {type(output).__name__}"
         raise InputError(
-            f"predict() must give one output for each example, but gave {found} for {count}."
+            f"predict() must give one output for each example, but gave {found} for {count}{where}."
         )
     return list(output)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from raytrain.engine.worker import seeds
+from raytrain import seeds
 
 _GAUSSIAN = (torch.randn, torch.randn_like)
 _DRAWS = (

@@ -18,8 +18,8 @@ class Plan(NamedTuple):
     recipe: "Recipe"
     config: "Config"
     storage: str
-    lengths: dict[str, int] | None = None
-    """Those of the datasets that an earlier sitting's trials saw."""
+    earlier: dict[str, Any] | None = None
+    """The record of a trial of an earlier sitting, whose data the others must have too."""
     rules: Sequence["Parcel"] = ()
     """The pickled callbacks that may stop a trial early."""
 

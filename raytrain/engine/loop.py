@@ -92,7 +92,11 @@ class Training:
         self._group.barrier()  # every rank has read the folder before rank 0 changes it
         record = {}
         if self._leads:
-            facts = {"config": stored(self.config), "lengths": bench.lengths}
+            facts = {
+                "config": stored(self.config),
+                "lengths": bench.lengths,
+                "sketches": bench.sketches,
+            }
             checked = "split" in bench.checks_passed
             record = update_run_record(folder, task=bench.identity, split_checked=checked, **facts)
             states = live_states(self._task, self.learner, self._meter)

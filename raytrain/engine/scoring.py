@@ -1,7 +1,9 @@
 """Running a stored run's weights over a split of data."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ from torch import nn
 from raytrain.config import Config
 from raytrain.engine.data.frozen import Frozen
 from raytrain.engine.data.loading import Source
+from raytrain.engine.data.sketches import SEED_THE_SPLIT, other_sets
 from raytrain.engine.evaluation import Evaluator
 from raytrain.engine.learning.averages import Averages
 from raytrain.engine.learning.flat import Buffers
@@ -25,8 +28,11 @@ from raytrain.engine.workbench import Bench
 from raytrain.engine.worker.group import Group
 from raytrain.engine.worker.process import torch_settings
 from raytrain.errors import InputError
+from raytrain.output.log import show
+from raytrain.recipe.identity import identity_of
 from raytrain.results import Run
 from raytrain.store.folder import Folder
+from raytrain.store.record import RUN, read_record
 from raytrain.task import Task
 
 
@@ -70,12 +76,14 @@ def stored_model(bench: Bench, config: Config, run: Run, split: str | None = Non
     if task.constant_state:
         task.load_state_dict(state)
     else:  # as in training, since model() may use what dataset() has found out
-        usual = {name: bench.dataset(name, config) for name in ("train", "val")}
+        usual = {"train": bench.dataset("train", config), **bench.sets("val", config)}
     if split:
         bench.load_sets(split, config)
         _refuse_a_usual_set(bench, split, usual)
+        _point_out_another_split(bench, run, usual)
     task.config = config
-    model, precision = build_model(task, config, device)
+    with _no_warnings():
+        model, precision = build_model(task, config, device)
     task.config = config.replace(precision=precision)
     load_into(model, run.weights(), run.path)
     task.load_state_dict(state)
@@ -83,15 +91,40 @@ def stored_model(bench: Bench, config: Config, run: Run, split: str | None = Non
     return model
 
 
+@contextlib.contextmanager
+def _no_warnings() -> Iterator[None]:
+    """Such as transformers' that a head is untrained, just before the trained one is loaded."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
 def _refuse_a_usual_set(bench: Bench, split: str, usual: Mapping[str, Any]) -> None:
-    for source in bench.validation if split not in usual else ():
+    for source in bench.validation if split not in ("train", "val") else ():
         for name, dataset in usual.items():
-            others = dataset.values() if isinstance(dataset, Mapping) else [dataset]
-            if isinstance(source, Source) and any(_same(source.dataset, other) for other in others):
+            if isinstance(source, Source) and _same(source.dataset, dataset):
+                name = name.partition("/")[0]
                 raise InputError(
                     f"dataset({split!r}) gave the same examples as dataset({name!r}). Add that "
                     f"split to the task, or set split={name}."
                 )
+
+
+def _point_out_another_split(bench: Bench, run: Run, usual: Mapping[str, Any]) -> None:
+    if bench.group.rank or identity_of(bench.task)["settings"] != run.task_settings:
+        return
+    stored = read_record(run.folder, RUN).get("sketches", {})
+    loaded = {**usual, **{source.name: source.dataset for source in bench.validation}}
+    for name in other_sets(
+        stored, bench.sketches_of({n: loaded[n] for n in stored.keys() & loaded})
+    ):
+        show(
+            f"Warning: the examples in {name} are not those that the run had, so a set may now "
+            f"hold some that it trained on. {SEED_THE_SPLIT}\n"
+        )
 
 
 def _same(first: Any, second: Any) -> bool:

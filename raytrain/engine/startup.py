@@ -44,7 +44,8 @@ def load_initial_weights(
 ) -> None:
     initial = initial_weights(location)()
     own, theirs = task.state_dict() if task.constant_state else {}, initial.task_state
-    if changed := [k for k in own if k in theirs and contents(own[k]) != contents(theirs[k])]:
+    shared = (key for key in own if key in theirs and not str(key).startswith("_"))
+    if changed := [key for key in shared if contents(own[key]) != contents(theirs[key])]:
         raise InputError(
             f"The weights from {initial.source} belong with that run's {' and '.join(changed)}, "
             "and this data gives others, for which they would mean something else. To take them "
@@ -143,12 +144,15 @@ def settle_config(
     elif config.metric.startswith("val/") and not bench.validation:
         raise InputError(
             f"The deciding metric is {config.metric}, but dataset('val') gave no data. "
-            "Give it some, or set minimize=train/loss."
+            "Give it some (for a built-in task, a val file or folder beside train), or set "
+            "minimize=train/loss."
         )
     if not done:
         return resolve(config, steps)
     record = read_record(folder, RUN)
-    check_continuation(folder, record, done, bench.identity, config, steps, bench.lengths)
+    check_continuation(
+        folder, record, done, bench.identity, config, steps, bench.differences_from(record)
+    )
     if record["task"]["source"] != bench.identity["source"]:
         log("Note: the task's source code has changed since this run was last trained.")
     elif record.get("split_checked"):  # it takes ten backward passes, which a restart should not

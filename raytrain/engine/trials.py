@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from raytrain.config import Config, with_settings
-from raytrain.engine.continuation import differences, refuse_if_any
+from raytrain.engine.continuation import refuse_if_any
 from raytrain.engine.jobs import Job, Plan, Report
 from raytrain.engine.learning.schedule import rung_step
 from raytrain.engine.loop import Training
@@ -18,10 +18,10 @@ from raytrain.engine.workbench import Workbench
 from raytrain.engine.worker.blame import tagged_errors
 from raytrain.engine.worker.group import Group
 from raytrain.engine.worker.process import torch_settings
-from raytrain.engine.worker.seeds import derive
 from raytrain.errors import InputError, RaytrainError, Regroup, StorageError
 from raytrain.recipe.arguments import make_task
 from raytrain.recipe.identity import identity_of
+from raytrain.seeds import derive
 from raytrain.store.folder import Folder
 from raytrain.store.manifests import committed_steps
 from raytrain.store.memory import MEMORY
@@ -140,9 +140,8 @@ class TrialWorker:
             bench.keep_for_reuse()
             self._task_settings = task_settings
             gc.freeze()  # so that the collection before each trial takes no time
-        if self._plan.lengths and not bench.depends_on(job.settings):
-            changes = differences(self._plan.lengths, bench.lengths, "examples in ")
-            refuse_if_any(self._folder, changes)
+        if self._plan.earlier and not bench.depends_on(job.settings):
+            refuse_if_any(self._folder, bench.differences_from(self._plan.earlier))
         folder = trial_folder(self._folder, job.trial)
         self._take_over_memory_limit(job, folder)
         self._reset_compiler(job, config, bench)

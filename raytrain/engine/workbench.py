@@ -11,16 +11,18 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from raytrain.config import Config
+from raytrain.engine.continuation import differences
 from raytrain.engine.data.iterables import Streamed
 from raytrain.engine.data.loading import Source
 from raytrain.engine.data.ray_data import RayData, is_ray_data
 from raytrain.engine.data.sampler import Piece, Sampler
+from raytrain.engine.data.sketches import SEED_THE_SPLIT, Sketch, other_sets, sketch_of
 from raytrain.engine.data.transfer import to_device
 from raytrain.engine.learning.schedule import resolve
 from raytrain.engine.task_state import TaskSnapshot
 from raytrain.engine.worker.group import Group
-from raytrain.engine.worker.seeds import seed_all
 from raytrain.errors import InputError
+from raytrain.seeds import seed_all
 from raytrain.task import Task, changes_in_training, check_attributes
 
 
@@ -43,11 +45,14 @@ class Bench:
             group.barrier()
 
     def load_sets(self, split: str, config: Config) -> None:
-        given = self.dataset(split, config)
-        sets = {} if given is None else {split: given}
-        if isinstance(given, Mapping):
-            sets = {f"{split}/{name}": dataset for name, dataset in given.items()}
+        sets = self.sets(split, config)
         self.validation = [self._source(dataset, name, config) for name, dataset in sets.items()]
+
+    def sets(self, split: str, config: Config) -> dict[str, Any]:
+        given = self.dataset(split, config)
+        if isinstance(given, Mapping):
+            return {f"{split}/{name}": dataset for name, dataset in given.items()}
+        return {} if given is None else {split: given}
 
     def loader_processes(self, config: Config) -> int:
         if config.loader_workers is not None:
@@ -64,6 +69,16 @@ class Bench:
         # Seeded alike for both splits, so that a random split made in dataset() cannot overlap.
         seed_all(config.seed, self.group.device)
         return self.task.dataset(split)
+
+    def sketches_of(self, sets: Mapping[str, Any]) -> dict[str, Sketch | None]:
+        """A built-in task splits its data by rule, and its examples may change with a release."""
+        if type(self.task).dataset.__module__.startswith("raytrain.tasks."):
+            return {}
+        return {
+            name: sketch_of(dataset)
+            for name, dataset in sets.items()
+            if not (is_ray_data(dataset) or isinstance(dataset, IterableDataset))
+        }
 
     def _source(self, dataset: Any, name: str, config: Config) -> Source | Streamed:
         if is_ray_data(dataset):
@@ -94,12 +109,27 @@ class Workbench(Bench):
             else self.train
         )
         self.lengths = {source.name: len(source) for source in self._indexed}
-        if len(set(map(repr, lengths := group.gather(self.lengths)))) > 1:
+        self.sketches = self.sketches_of({s.name: s.dataset for s in self.validation})
+        lengths, sketches = map(
+            list, zip(*group.gather((self.lengths, self.sketches)), strict=True)
+        )
+        if len(set(map(repr, lengths))) > 1:
             raise InputError(
                 f"The workers see datasets of different lengths: {lengths}. Every worker must "
                 "return the whole dataset; raytrain shares it out."
             )
+        if differing := [name for of_rank in sketches for name in other_sets(sketches[0], of_rank)]:
+            raise InputError(
+                f"The workers see different examples in {differing[0]}. {SEED_THE_SPLIT}"
+            )
         self._pristine: TaskSnapshot | None = None
+
+    def differences_from(self, record: Mapping[str, Any]) -> list[str]:
+        """How the data differs from that of a stored run."""
+        return differences(record["lengths"], self.lengths, "examples in ") or [
+            f"  the examples in {name} are others. {SEED_THE_SPLIT}"
+            for name in other_sets(record.get("sketches", {}), self.sketches)
+        ]
 
     def training_batches(
         self, config: Config, start: int, holds_shuffle: bool = False

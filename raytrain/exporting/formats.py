@@ -13,10 +13,10 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from raytrain import seeds
 from raytrain.engine.learning.model import build_model, load_into
 from raytrain.engine.learning.optimizers import parameter_groups
 from raytrain.engine.learning.schedule import rate_factor
-from raytrain.engine.worker import seeds
 from raytrain.errors import InputError
 from raytrain.initial import LEFT_OUT, value_checksum
 from raytrain.results import Run

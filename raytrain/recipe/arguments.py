@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from raytrain.errors import InputError, did_you_mean
-from raytrain.recipe.finding import find, find_task
+from raytrain.recipe.finding import find, find_task, repeatably
 from raytrain.settings_input import Word
 from raytrain.task import Task, check_attributes, check_methods
 
@@ -114,7 +114,8 @@ def _construct(cls: type[Task], arguments: dict[str, Any], settings: Mapping[str
     for name, parameter in parameters_of(cls).items():
         if parameter.default is parameter.empty and name not in arguments:
             raise InputError(f"{cls.__name__} needs the setting task.{name}=...")
-    return cls(**arguments)
+    with repeatably():
+        return cls(**arguments)
 
 
 def _from_home(value: Any) -> Any:

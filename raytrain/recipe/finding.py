@@ -1,11 +1,13 @@
 """From a task's name to its class, and back."""
 
+import contextlib
 import importlib
 import importlib.util
 import os
 import re
 import sys
 import types
+from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -81,12 +83,23 @@ def reference_to(cls: type[Task]) -> str:
     return f"{(os.path.relpath if in_job_folder() else os.path.abspath)(file)}:{cls.__qualname__}"
 
 
+@contextlib.contextmanager
+def repeatably() -> Iterator[None]:
+    """A random split that a module or a constructor makes must be the same in every process."""
+    from raytrain import seeds
+
+    with seeds.preserved():
+        seeds.seed_all(0)
+        yield
+
+
 def _import_module(name: str) -> types.ModuleType:
     if name.startswith((".", "~")) or "/" in name:
         raise InputError(f"{name} is not a module's name. For a file, write {name}.py:Class.")
     _search_also(os.getcwd())
     try:
-        return importlib.import_module(name)
+        with repeatably():
+            return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # the module is there, and something that it imports is not
@@ -116,7 +129,8 @@ def execute_module(name: str, file: str, source: bytes) -> types.ModuleType:
     module.__file__ = file
     token = file_being_imported.set(file)
     try:
-        exec(compile(source, file, "exec"), vars(module))
+        with repeatably():
+            exec(compile(source, file, "exec"), vars(module))
     finally:
         file_being_imported.reset(token)
     return module

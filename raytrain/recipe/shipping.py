@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.errors import InputError
-from raytrain.recipe.finding import execute_module
+from raytrain.recipe.finding import execute_module, repeatably
 from raytrain.recipe.identity import identity_of
 from raytrain.recipe.parcels import Parcel
 from raytrain.task import Task
@@ -30,7 +30,8 @@ class Recipe:
             name, file, source = self.module
             if importlib.util.find_spec(name.partition(".")[0]) is None:
                 execute_module(name, file, source)
-        return self.parcel.open()
+        with repeatably():
+            return self.parcel.open()
 
 
 def recipe_for(task: Task, stays_here: bool = False) -> Recipe:

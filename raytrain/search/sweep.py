@@ -79,7 +79,7 @@ def run_sweep(
             showing(board.picture, config.progress),
         ):
             if not conductor.over:
-                plan = Plan(recipe, config, folder.location, _earlier_lengths(folder), rules)
+                plan = Plan(recipe, config, folder.location, _earlier_record(folder), rules)
                 run = _run_here if config.workers == 0 else _run_on_ray
                 run(conductor, plan, options, board)
         return _conclude(conductor, task, space, board)
@@ -134,9 +134,9 @@ def _describe(options: SweepConfig, space: Space, policy: policies.Policy, seed:
     return json.loads(json.dumps(search, default=repr))
 
 
-def _earlier_lengths(folder: Folder) -> dict[str, int] | None:
+def _earlier_record(folder: Folder) -> dict[str, Any] | None:
     records = (read_record(trial_folder(folder, t.number), RUN) for t in read_trials(folder))
-    return next((record["lengths"] for record in records if record), None)
+    return next(filter(None, records), None)
 
 
 def _claim(

@@ -1,5 +1,6 @@
 """Writing predictions. Their arrays become lists only a few rows at a time."""
 
+import csv
 import json
 import tempfile
 from collections.abc import Callable
@@ -28,6 +29,18 @@ def _json_lines(rows: Rows, path: str) -> None:
     with open(path, "w", encoding="utf-8") as file:
         for row in rows:
             print(json.dumps(row, ensure_ascii=False, default=np.ndarray.tolist), file=file)
+
+
+def _csv(rows: Rows, path: str) -> None:
+    def cell(value: Any) -> Any:
+        nested = isinstance(value, list | dict | np.ndarray)
+        return json.dumps(value, ensure_ascii=False, default=np.ndarray.tolist) if nested else value
+
+    # Excel reads UTF-8 only after a byte-order mark.
+    with open(path, "w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.DictWriter(file, list(dict.fromkeys(name for row in rows for name in row)))
+        writer.writeheader()
+        writer.writerows({name: cell(value) for name, value in row.items()} for row in rows)
 
 
 def _parquet(rows: Rows, path: str) -> None:
@@ -63,4 +76,4 @@ def _map_arrays(function: Callable[[np.ndarray], Any], value: Any) -> Any:
     return function(value) if isinstance(value, np.ndarray) else value
 
 
-WRITERS = {".parquet": _parquet, ".jsonl": _json_lines}
+WRITERS = {".parquet": _parquet, ".jsonl": _json_lines, ".csv": _csv}

@@ -1,14 +1,17 @@
 """Label names, and the numbers that a model knows them by."""
 
+import difflib
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import raytrain
 from raytrain.tasks.records import as_text
 
 _MOST_NAMES_SHOWN = 20
+_MOST_NAMES_COMPARED = 200
 
 
 class Labels:
@@ -46,6 +49,23 @@ class Labels:
                 f"Its labels: {shown}{', ...' if len(self) > _MOST_NAMES_SHOWN else '.'}"
             )
         return self._numbers[name]
+
+
+def notes_on(counts: Counter[str]) -> Iterator[str]:
+    """The classes' sizes, and those that look like slips."""
+    sizes = ", ".join(f"{name!r} {count}" for name, count in counts.most_common(_MOST_NAMES_SHOWN))
+    yield f"Labels in training: {sizes}{', ...' if len(counts) > _MOST_NAMES_SHOWN else '.'}"
+    commonest: dict[str, str] = {}
+    for name, count in counts.most_common(_MOST_NAMES_COMPARED):
+        likeness = 0.85 if count == 1 else 1  # more than a single row must be the same but for case
+        if twins := difflib.get_close_matches(name.casefold(), commonest, 1, likeness):
+            twin = commonest[twins[0]]
+            yield (
+                f"Warning: the labels {name!r} ({count}) and {twin!r} ({counts[twin]}) are two "
+                "classes. If one is meant, write them alike."
+            )
+        elif count > 1:
+            commonest[name.casefold()] = name
 
 
 def label_name(value: Any, where: str) -> str:

@@ -25,14 +25,14 @@ class Records:
     columns: list[str]
     rows: list[Row]
     lines: list[int] | None
-    """The line on which each row begins, if the format has lines."""
+    """The line on which each row begins, or in a part of a Parquet file its number."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def where(self, index: int) -> str:
-        place = f"line {self.lines[index]}" if self.lines else f"row {index + 1}"
-        return f"{self.path}, {place}"
+        unit = "row" if self.path.suffix.lower() == ".parquet" else "line"
+        return f"{self.path}, {unit} {self.lines[index] if self.lines else index + 1}"
 
     def column(self, name: str, setting: str | None = None) -> list[Any]:
         """A value for each row, None where it has none. `setting` is what chooses the name."""

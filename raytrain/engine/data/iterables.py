@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from raytrain import seeds
 from raytrain.config import Config
 from raytrain.engine.data.frozen import Frozen
 from raytrain.engine.data.loading import BaseSource
 from raytrain.engine.data.sampler import Piece, cut, in_batches
 from raytrain.engine.nested import map_tensors
-from raytrain.engine.worker import seeds
 from raytrain.engine.worker.group import Group
 from raytrain.errors import InputError
 from raytrain.task import Task, defines
@@ -132,7 +132,7 @@ class Streamed(BaseSource):
         def chunks() -> Iterator[list[Any]]:
             examples = None
             for number in itertools.count():
-                with seeds.preserved(torch.device("cpu")):
+                with seeds.preserved():
                     seeds.seed_all(seeds.derive(self._seed, "stream", self.name, epoch, number))
                     if examples is None:
                         if self.name == "train" and hasattr(self.dataset, "set_epoch"):

@@ -19,8 +19,8 @@ from raytrain.engine.data.sampler import Piece, in_batches
 from raytrain.engine.data.transfer import resident, rows, to_device
 from raytrain.engine.worker.group import Group
 from raytrain.engine.worker.process import no_collecting
-from raytrain.engine.worker.seeds import derive, seed_all
 from raytrain.errors import InputError
+from raytrain.seeds import derive, seed_all
 from raytrain.tables.parquet import ParquetDataset
 from raytrain.tables.values import Column, as_rows
 from raytrain.task import Task, changes_in_training, defines

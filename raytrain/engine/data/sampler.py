@@ -10,8 +10,8 @@ import numpy as np
 from raytrain.config import Config
 from raytrain.engine.data.by_length import cheapest_cuts, deal
 from raytrain.engine.data.shuffle import shuffled
-from raytrain.engine.worker.seeds import derive, seed_all
 from raytrain.errors import InputError
+from raytrain.seeds import derive, seed_all
 from raytrain.task import ContrastiveTask, Task, defines
 
 

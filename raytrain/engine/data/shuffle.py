@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from raytrain.engine.worker.seeds import derive
+from raytrain.seeds import derive
 from raytrain.tables.parquet import ParquetDataset
 
 # Up to here the order is NumPy's permutation, in 256 MiB at most. Stored runs depend on it.

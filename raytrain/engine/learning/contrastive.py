@@ -30,8 +30,8 @@ from raytrain.engine.learning.step import Learner, Objective, Outcome
 from raytrain.engine.nested import map_tensors
 from raytrain.engine.task_state import state_kept
 from raytrain.engine.worker.group import Group
-from raytrain.engine.worker.seeds import derive, seed_all
 from raytrain.errors import InputError
+from raytrain.seeds import derive, seed_all
 from raytrain.task import ContrastiveTask, changes_in_training
 
 _REPLAY_TOLERANCE = 0.01  # above what half precision and unordered sums do, and below dropout

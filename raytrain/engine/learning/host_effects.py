@@ -10,12 +10,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from raytrain import seeds
 from raytrain.engine.nested import map_tensors
-from raytrain.engine.worker import seeds
 from raytrain.errors import InputError
 from raytrain.task import Task
 
-_HOST = torch.device("cpu")
 _PLAIN = int | float | str | torch.Tensor
 _GENERATORS = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
 
@@ -30,7 +29,7 @@ def refusal(reason: str) -> InputError:
 @contextlib.contextmanager
 def nothing_frozen(task: Task, model: nn.Module) -> Iterator[set[str]]:
     """Refuses a block that depends on the host. Yields the task's attributes that it reads."""
-    before = seeds.state(_HOST), task_marks(task, _data_names(task)), model_marks(model)
+    before = seeds.state(), task_marks(task, _data_names(task)), model_marks(model)
     with _attributes_read(task) as read:
         yield read
     read &= _data_names(task)
@@ -40,7 +39,7 @@ def nothing_frozen(task: Task, model: nn.Module) -> Iterator[set[str]]:
             "Put what depends on it in the batch, as a tensor, in collate()."
         )
     drawn_from = [name for name in read if isinstance(getattr(task, name), _GENERATORS)]
-    if drawn_from or seeds.state(_HOST) != before[0]:
+    if drawn_from or seeds.state() != before[0]:
         source = f"self.{drawn_from[0]}" if drawn_from else "a generator on the host"
         raise refusal(
             f"loss() draws from {source}, so every step would get the same numbers. "

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from raytrain.config import Config
-from raytrain.engine.worker.seeds import seed_all
 from raytrain.errors import InputError
+from raytrain.seeds import seed_all
 from raytrain.task import Task
 
 Autocast = Callable[[], contextlib.AbstractContextManager[Any]]

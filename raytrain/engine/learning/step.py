@@ -19,8 +19,8 @@ from raytrain.engine.learning.model import Autocast
 from raytrain.engine.learning.optimizers import build_optimizer
 from raytrain.engine.learning.schedule import rate_factor
 from raytrain.engine.worker.group import Group
-from raytrain.engine.worker.seeds import derive, seed_all
 from raytrain.errors import InputError
+from raytrain.seeds import derive, seed_all
 from raytrain.task import Task, defines
 
 

@@ -1,1 +1,1 @@
-"""One worker's process: its peers, its generators, its signals and its errors."""
+"""One worker's process: its peers, its signals and its errors."""

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
+from raytrain import seeds
 from raytrain.config import Config
-from raytrain.engine.worker import seeds
 from raytrain.errors import InputError
 
 

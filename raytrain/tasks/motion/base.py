@@ -1,7 +1,6 @@
 """What both motion tasks share: settings, data, text, results, metrics and pictures."""
 
 import io
-import logging
 import math
 from collections.abc import Mapping
 from functools import cached_property
@@ -24,6 +23,7 @@ from raytrain.tasks.motion.captions import BagOfTokens, Condition, FrozenEncoder
 from raytrain.tasks.motion.clips import Clip, read_clips, read_statistics
 from raytrain.tasks.motion.models import HEAD_WIDTH
 from raytrain.tasks.motion.skeletons import BY_FEATURES, HUMAN_ML3D, ROOT_FEATURES, Skeleton
+from raytrain.tasks.notes import say
 from raytrain.tasks.pretrained import SMALL
 from raytrain.tasks.splits import load_split
 from raytrain.tasks.vocabulary import learn_vocabulary, tokenizer_for
@@ -100,7 +100,7 @@ class MotionTask(LearnsFromData):
         least = self._min_frames or (self.skeleton or HUMAN_ML3D).min_frames
         clips, skipped = read_clips(listing, self.features, self.fps, least)
         if skipped:
-            self._say(skipped)
+            say(self, skipped)
         return clips
 
     def collate(self, examples: list[Example]) -> Batch:
@@ -245,7 +245,7 @@ class MotionTask(LearnsFromData):
             if self.skeleton is None:
                 self._say_skeleton_is_unknown()
         if long := sum(len(clip) > self.max_frames for clip in clips):
-            self._say(f"{listing}: {long} examples are cut to task.max_frames={self.max_frames}.")
+            say(self, f"{listing}: {long} examples are cut to task.max_frames={self.max_frames}.")
         distinct = list(dict.fromkeys(texts))
         encoded = dict(zip(distinct, self.encode_texts(distinct), strict=True))
         return Motions(clips, encoded, self.mean, self.std, self.max_frames, split == "train")
@@ -255,11 +255,7 @@ class MotionTask(LearnsFromData):
 
     def _say_skeleton_is_unknown(self) -> None:
         known = ", ".join(map(str, BY_FEATURES))
-        self._say(f"Nothing is drawn: skeletons have {known} features, not {self.features}.")
-
-    def _say(self, message: str) -> None:
-        if self.worker_rank == 0:
-            logging.getLogger("raytrain.task").warning(message)
+        say(self, f"Nothing is drawn: skeletons have {known} features, not {self.features}.")
 
 
 def _frames(row: Mapping[str, Any], name: str) -> Tensor:

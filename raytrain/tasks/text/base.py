@@ -1,12 +1,12 @@
 """What the text tasks share: the tokenizer, the data, the loss and the scoring."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import torch
+import xxhash
 from pydantic import Field
 
 import raytrain
@@ -14,16 +14,20 @@ from raytrain.config import overlay
 from raytrain.tasks.extras import require
 from raytrain.tasks.hints import Chance, Count, NonNegative
 from raytrain.tasks.learned import refuse_other_data
+from raytrain.tasks.notes import say
 from raytrain.tasks.pretrained import SMALL, pretrained
 from raytrain.tasks.records import SUFFIXES, Records, read_records
 from raytrain.tasks.splits import load_split
 from raytrain.tasks.text.batches import Batch, Example, pad
+from raytrain.tasks.text.holdout import part_of
 from raytrain.tasks.text.models import SMALL_POSITIONS
 from raytrain.tasks.vocabulary import SMALLEST, learn_vocabulary, tokenizer_for
 
 LossTerm = Callable[[Any, Batch, Any], torch.Tensor]
 
 _TERM = "_loss_term_"
+_SCORED = ("train", "val")
+_RESERVED = ("index", "set", "line", "label", "prediction", "confidence", "unfinished")
 
 
 class TextTask(raytrain.Task):
@@ -34,6 +38,10 @@ class TextTask(raytrain.Task):
     fine_tuning_lr: ClassVar[float] = 5e-5
     tokenizer_options: ClassVar[Mapping[str, Any]] = {}
     advice_on_length: ClassVar[str] = "Shorten them, or set task.truncate=true to drop their ends."
+    stratified: ClassVar[bool] = False
+    """Whether an answer is a class, of which a file that is split gives a share each."""
+    questions: tuple[str, str]
+    """The column of inputs, and the setting that names it."""
     answers: tuple[str, str]
     """The column of labels or targets, and the setting that names it."""
 
@@ -49,15 +57,18 @@ class TextTask(raytrain.Task):
         layers: Count = 2,
         dropout: Chance = 0.1,
         vocabulary_size: Annotated[int, Field(ge=SMALLEST)] = 4000,
+        val_share: Annotated[float, Field(gt=0, le=0.5)] = 0.1,
     ) -> None:
         require(type(self).__name__, "transformers")
         self.data, self.model_name = data, model
         self.max_length, self.truncate = max_length, truncate
         self.headline, self.extra_loss_scale = headline, extra_loss_scale
         self.width, self.layers, self.dropout = width, layers, dropout
-        self.vocabulary_size = vocabulary_size
+        self.vocabulary_size, self.val_share = vocabulary_size, val_share
         self._learned: dict[str, Any] | None = None
         self._stored_terms: list[str] = []
+        self._split_file: list[str] = []
+        self._trained_on: frozenset[str] = frozenset()
         vars(self)["defaults"] = self._defaults()
 
     def add_loss_term(self, name: str, term: LossTerm) -> None:
@@ -105,19 +116,20 @@ class TextTask(raytrain.Task):
 
     def state_dict(self) -> dict[str, Any]:
         if self._learned is None:
-            self._learned = self.learn(self._load("train", read_records))
-        terms = list(self._terms()) or self._stored_terms
-        return self._learned | ({"terms": terms} if terms else {})
+            self._learned = self.learn(self._load("train", lambda records: records))
+            self._split_file = self._marks_of_file()
+        notes = {"terms": list(self._terms()) or self._stored_terms, "_file": self._split_file}
+        return self._learned | {name: note for name, note in notes.items() if note}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        self._stored_terms = state.pop("terms", [])
+        self._stored_terms, self._split_file = state.pop("terms", []), state.pop("_file", [])
         if self._learned is not None:
             refuse_other_data(self.data, self._learned, state)
         self._learned = state
 
     def dataset(self, split: str) -> Any:
-        return self._load(split, partial(self._read, scored=split in ("train", "val")))
+        return self._load(split, partial(self._read, split=split))
 
     def lengths(self, dataset: Any) -> list[int]:
         return [len(example.inputs["input_ids"]) for example in dataset]
@@ -127,7 +139,7 @@ class TextTask(raytrain.Task):
 
     def loss(self, model: Any, batch: Batch) -> dict[str, Any]:
         if "unlabelled" in batch:
-            raise raytrain.InputError(f"A loss needs labels, but {batch['unlabelled']}")
+            raise raytrain.InputError(batch["unlabelled"])
         if missing := [name for name in self._stored_terms if name not in self._terms()]:
             raise raytrain.InputError(
                 f"The run's loss has the added term {missing[0]!r}, which this task lacks. "
@@ -191,11 +203,11 @@ class TextTask(raytrain.Task):
                 + self.advice_on_length
             )
         if lossy := [i for i, tokens in enumerate(ids) if unknown in tokens]:
-            warnings.warn(
-                f"{records.where(lossy[0])}: column {column!r} has characters that "
+            say(
+                self,
+                f"Warning: {records.where(lossy[0])}: column {column!r} has characters that "
                 f"{self.model_name} knows only as {tokenizer.unk_token} "
                 f"(such rows: {len(lossy)} of {len(ids)}).",
-                stacklevel=2,
             )
         return encoded
 
@@ -203,15 +215,54 @@ class TextTask(raytrain.Task):
         most = self.tokenizer.model_max_length
         return min(self.max_length or most, most)
 
-    def _load(self, split: str, read: Callable[[Path], Any]) -> Any:
-        return load_split(self.data, split, read, SUFFIXES)
+    def _load(self, split: str, use: Callable[[Records], Any]) -> Any:
+        file = Path(self.data).expanduser()
+        if split not in _SCORED or not file.is_file():
+            return load_split(self.data, split, lambda path: use(read_records(path)), SUFFIXES)
+        records = read_records(file)
+        inputs, answers = records.column(*self.questions), records.column(*self.answers)
+        classes = [str(answer).strip() * self.stratified for answer in answers]
+        return use(part_of(records, split, inputs, classes, self.val_share))
 
-    def _read(self, path: Path, scored: bool) -> list[Example]:
-        records = read_records(path)
-        examples = self._labelled_if_possible(records, scored)
+    def _marks_of_file(self) -> list[str]:
+        """By which a file that training has split is known again, if it is moved or edited."""
+        file = Path(self.data).expanduser()
+        if not file.is_file():
+            return []
+        return [str(file.resolve()), xxhash.xxh3_64_hexdigest(file.read_bytes())]
+
+    def _read(self, records: Records, split: str) -> list[Example]:
+        examples = self._labelled_if_possible(records, scored=split in _SCORED)
+        if split not in _SCORED and set(self._split_file) & set(self._marks_of_file()):
+            reason = (
+                f"{records.path} is the file that the run trained on. Score its held-out rows "
+                "with split=val, or another file with task.data=FILE."
+            )
+            examples = [example._replace(unlabelled=reason) for example in examples]
+        self._point_out_inputs(records, split)
+        taken = {*_RESERVED, *examples[0].row, self.questions[0], self.answers[0]}
+        others = [name for name in records.columns if name not in taken and split != "train"]
+        for example, row in zip(examples, records.rows, strict=True):
+            example.row.update({k: None if row.get(k) is None else str(row[k]) for k in others})
         for example, line in zip(examples, records.lines or (), strict=False):
             example.row["line"] = line
         return examples
+
+    def _point_out_inputs(self, records: Records, split: str) -> None:
+        inputs = [str(value).strip() for value in records.column(*self.questions)]
+        problems = {"is blank": [i for i, text in enumerate(inputs) if not text]}
+        if split == "train":
+            self._trained_on = frozenset(filter(None, inputs))
+        else:
+            known = [i for i, text in enumerate(inputs) if text in self._trained_on]
+            problems["is in the training split too"] = known
+        for problem, rows in problems.items():
+            if rows:
+                say(
+                    self,
+                    f"Warning: {records.where(rows[0])}: column {self.questions[0]!r} {problem} "
+                    f"(such rows: {len(rows)} of {len(inputs)}).",
+                )
 
     def _labelled_if_possible(self, records: Records, scored: bool) -> list[Example]:
         """A prediction needs no label, so in other splits a bad one is only for `loss` to raise."""
@@ -227,6 +278,7 @@ class TextTask(raytrain.Task):
                 if scored:
                     raise
                 reason = str(error)
+        reason = f"A loss needs labels, but {reason}"
         return [e._replace(unlabelled=reason) for e in self.examples(records, labelled=False)]
 
     def _terms(self) -> dict[str, LossTerm]:

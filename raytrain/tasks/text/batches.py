@@ -36,7 +36,7 @@ def pad(examples: list[Example], pad_token_id: int) -> Batch:
     if "labels" in inputs:
         # Counted here, since a number on the host spares every step a wait for the device.
         batch["weight"] = int((inputs["labels"] != IGNORED).sum())
-    else:
+    if "labels" not in inputs or examples[0].unlabelled:
         batch["unlabelled"] = examples[0].unlabelled
     if examples[0].marks is not None:
         marks = np.zeros(inputs["input_ids"].shape, bool)

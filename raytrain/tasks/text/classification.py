@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import raytrain
 from raytrain.tasks.records import Records, by_row
 from raytrain.tasks.text.batches import Batch, Example, without_labels
 from raytrain.tasks.text.classifier import Classifier, name_unless_ignored
@@ -11,6 +12,7 @@ from raytrain.tasks.text.scores import accuracy, macro_f1
 
 class TextClassification(Classifier):
     auto_class = "AutoModelForSequenceClassification"
+    stratified = True
 
     def __init__(self, data: str | Path, pair_column: str | None = None, **settings: Any) -> None:
         super().__init__(data, **settings)
@@ -20,8 +22,15 @@ class TextClassification(Classifier):
         return [text for column in self._columns(records).values() for text in column]
 
     def label_names(self, records: Records) -> list[str | None]:
-        values = enumerate(records.column(*self.answers))
-        return [name_unless_ignored(value, records.where(i)) for i, value in values]
+        values = records.column(*self.answers)
+        if blank := [
+            i for i, value in enumerate(values) if value is None or not str(value).strip()
+        ]:
+            raise raytrain.InputError(
+                f"{records.where(blank[0])}: the label has no value (such rows: {len(blank)} of "
+                f"{len(values)}). Fill them in, delete them, or write -100 to leave them out."
+            )
+        return [name_unless_ignored(value, records.where(i)) for i, value in enumerate(values)]
 
     def examples(self, records: Records, labelled: bool) -> list[Example]:
         rows: dict[str, Any] = self._columns(records)
@@ -43,7 +52,7 @@ class TextClassification(Classifier):
         }
 
     def _columns(self, records: Records) -> dict[str, list[str]]:
-        columns = {"text": records.texts(self.text_column, "task.text_column")}
+        columns = {"text": records.texts(*self.questions)}
         if self.pair_column:
             columns["text_pair"] = records.texts(self.pair_column, "task.pair_column")
         return columns

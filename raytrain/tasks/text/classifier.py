@@ -1,11 +1,13 @@
 """What classifying texts and tagging words share: label names, and a model with a head for them."""
 
+from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
-from raytrain.tasks.labels import Labels, label_name
+from raytrain.tasks.labels import Labels, label_name, notes_on
+from raytrain.tasks.notes import say
 from raytrain.tasks.pretrained import SMALL, pretrained
 from raytrain.tasks.records import Records
 from raytrain.tasks.text.base import TextTask
@@ -25,14 +27,18 @@ class Classifier(TextTask):
         **settings: Any,
     ) -> None:
         super().__init__(data, model, **settings)
-        self.text_column, self.answers = text_column, (label_column, "task.label_column")
+        self.text_column, self.questions = text_column, (text_column, "task.text_column")
+        self.answers = label_column, "task.label_column"
 
     def label_names(self, records: Records) -> Iterable[str | None]:
         """Every label in the file, with None for those that are ignored."""
         raise NotImplementedError
 
     def learn(self, train: Records) -> dict[str, Any]:
-        labels = Labels.learn(name for name in self.label_names(train) if name is not None)
+        counts = Counter(name for name in self.label_names(train) if name is not None)
+        labels = Labels.learn(counts)
+        for note in notes_on(counts):
+            say(self, note)
         return super().learn(train) | {"labels": labels.names}
 
     @cached_property

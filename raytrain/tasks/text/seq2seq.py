@@ -32,7 +32,8 @@ class Seq2Seq(TextTask):
     ) -> None:
         require(type(self).__name__, "transformers", "sacrebleu")
         super().__init__(data, model, **settings)
-        self.source_column, self.answers = source_column, (target_column, "task.target_column")
+        self.source_column, self.questions = source_column, (source_column, "task.source_column")
+        self.answers = target_column, "task.target_column"
         self.prefix, self.max_new_tokens, self.beams = prefix, max_new_tokens, beams
         if model == SMALL and max_new_tokens > SMALL_POSITIONS:
             raise raytrain.InputError(
@@ -110,4 +111,4 @@ class Seq2Seq(TextTask):
         }
 
     def _sources(self, records: Records) -> list[str]:
-        return records.texts(self.source_column, "task.source_column")
+        return records.texts(*self.questions)

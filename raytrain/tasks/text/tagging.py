@@ -65,7 +65,7 @@ class TokenClassification(Classifier):
     def _words(self, records: Records) -> list[list[str]]:
         return [
             [as_text(word, f"{where}: a word") for word in words]
-            for where, words in _lists(records, self.text_column, "task.text_column")
+            for where, words in _lists(records, *self.questions)
         ]
 
     def _tags(self, records: Records) -> list[list[str | None]]:

@@ -24,22 +24,22 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
         torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
-def state(device: torch.device) -> list[Any]:
+def state(device: torch.device | None = None) -> list[Any]:
     """Changes whenever something is drawn from a global generator of the host or that device."""
     numpy: Any = np.random.get_state()
     of_torch = [torch.get_rng_state()]
-    if device.type == "cuda":
+    if device and device.type == "cuda":
         of_torch.append(torch.cuda.get_rng_state(device))
     arrays = numpy[1], *(tensor.numpy() for tensor in of_torch)
     return [random.getstate(), numpy[2:], *(array.tobytes() for array in arrays)]
 
 
 @contextlib.contextmanager
-def preserved(device: torch.device) -> Iterator[None]:
+def preserved(device: torch.device | None = None) -> Iterator[None]:
     """Put the global generators back afterwards."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.random.fork_rng([device] if device and device.type == "cuda" else []):
             yield
     finally:
         random.setstate(python)
