@@ -41,6 +41,7 @@ Seed = Annotated[Whole, Field(lt=2**32)]
 Place = Annotated[str, BeforeValidator(_path_as_text)]
 
 DEFAULT_STEPS = 1000
+DEFAULT_STORAGE = "~/ray_results"
 
 # Settings that say the same thing in two ways. A later source displaces both with either.
 ALTERNATIVES = (("steps", "epochs"), ("warmup_steps", "warmup_share"), ("minimize", "maximize"))
@@ -169,7 +170,7 @@ class Config(BaseModel):
         None, "The MLflow experiment or W&B project. Unset: the environment's, else raytrain."
     )
     name: str | None = setting(None, "The folder in storage. A name used before continues.")
-    storage: Place = setting("~/ray_results", "A folder or URI that every node can reach.")
+    storage: Place = setting(DEFAULT_STORAGE, "A folder or URI that every node can reach.")
 
     @field_validator("ema_decay", "milestones", "trackers", mode="before")
     @classmethod

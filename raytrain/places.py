@@ -1,12 +1,20 @@
-"""A submitted job starts in a copy of its files, which Ray deletes afterwards."""
+"""What kind of place a path is."""
 
 import os
 import re
+from pathlib import Path
 
 _JOB_FOLDER = re.compile(r".*/runtime_resources/working_dir_files/[^/]+/?")
 
 
+def is_installed(file: Path) -> bool:
+    """Whether it belongs to Python or a package, and not to the user's project."""
+    in_python = file.is_relative_to(os.path.dirname(os.__file__))
+    return in_python or not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+
+
 def in_job_folder() -> bool:
+    """A submitted job starts in a copy of its files, which Ray deletes afterwards."""
     return bool(_JOB_FOLDER.match(os.getcwd()))
 
 

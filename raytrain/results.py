@@ -2,12 +2,13 @@
 
 import json
 import os
+import shlex
 from functools import cached_property
 from typing import Any, Literal
 
 import pyarrow as pa
 
-from raytrain.config import Config
+from raytrain.config import DEFAULT_STORAGE, Config
 from raytrain.errors import InputError, StorageError
 from raytrain.store.folder import Folder
 from raytrain.store.history import read_history
@@ -24,7 +25,7 @@ def load(path: str | os.PathLike[str]) -> "Run | Sweep":
         return Sweep(folder)
     if folder.exists(RUN):
         return Run(folder)
-    usual = Folder(Config.model_fields["storage"].default) / folder.name
+    usual = Folder(DEFAULT_STORAGE) / folder.name
     is_there = folder.is_local and (usual.exists(RUN) or usual.exists(SWEEP))
     raise InputError(
         f"There is no run or sweep at {folder}: it has neither {RUN} nor {SWEEP}."
@@ -182,6 +183,13 @@ class Sweep:
     def settings_path(self) -> str:
         """The file that `raytrain fit` trains the winner from, once the sweep has ended."""
         return str(self.folder / BEST)
+
+    @property
+    def command(self) -> str:
+        """What trains the winner again, in the same storage."""
+        usual = self.folder.parent.path == Folder(DEFAULT_STORAGE).path
+        storage = [] if usual else [f"storage={self.folder.parent}"]
+        return shlex.join(["raytrain", "fit", self.settings_path, *storage])
 
     @property
     def schedule(self) -> list[dict[str, Any]]:

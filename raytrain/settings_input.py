@@ -181,6 +181,8 @@ def _not_an_option(word: str, following: str) -> InputError:
         text = following if named else "true"
     elif not equals and not re.match(r"--|[\w.]+=|$", following):
         word, text = f"{word} {following}", following
+    if not (text or field):
+        return InputError(f"There is no option {word}. Settings are written as key=value.")
     return InputError(f"Settings are written as {key}={text or 'VALUE'}, not as {word}.")
 
 

@@ -339,3 +339,18 @@ def test_a_continued_run_takes_its_optimizers_new_settings_but_no_other_kind(fit
     for other in (with_optimizer(torch.optim.Adam), variant(InOrder)):
         with pytest.raises(InputError, match=r"trained with SGD, and optimizer\(\) now gives"):
             fit(other, steps=4, **settings)
+
+
+def test_an_edit_to_another_file_of_the_project_is_pointed_out(fit, tmp_path, monkeypatch, capsys):
+    (package := tmp_path / "houses").mkdir()
+    (package / "task.py").write_text(
+        "import toys\nfrom . import net\nclass Prices(toys.Regression): pass\n"
+    )
+    (package / "net.py").write_text("from houses.sizes import WIDTH\n")
+    (package / "sizes.py").write_text("WIDTH = 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    run = fit("houses.task:Prices", steps=1)
+    for file, noticed in (("unused.py", False), ("sizes.py", True)):
+        (package / file).write_text("WIDTH = 2\n")
+        raytrain.restore(run)
+        assert ("source code has changed" in capsys.readouterr().err) == noticed

@@ -86,3 +86,13 @@ def test_a_sweep_that_ran_out_of_time_is_not_finished(tune, tmp_path):
     assert states(tmp_path / "runs") == {"sweep": "unfinished"}
     tune(Regression(), trials=2, **settings)
     assert states(tmp_path / "runs") == {"sweep": "finished"}
+
+
+def test_a_sweep_that_gave_up_has_failed(tune, tmp_path):
+    class Broken(Regression):
+        def loss(self, model, batch):
+            raise KeyError
+
+    with pytest.raises(raytrain.WorkerError, match="failed alike"):
+        tune(Broken(), name="sweep")
+    assert states(tmp_path / "runs") == {"sweep": "failed"}

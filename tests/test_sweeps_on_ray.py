@@ -132,8 +132,20 @@ def test_tunes_own_population_based_training_really_copies(tune):
     assert sweep.best.score == pytest.approx(-0.1 * sum(velocities[:5]) - 0.5 * sum(velocities[5:]))
 
 
-def test_tunes_own_tools_see_the_trials(tune):
-    sweep = tune(Regression(), 1, steps=10, trials=3, scheduler="none")
+def test_tunes_own_tools_see_the_trials_though_the_working_directory_is_replaced(
+    tune, cluster, tmp_path, monkeypatch
+):
+    class SecondNode(ray_tune.Callback):
+        def on_step_end(self, iteration, trials, **info):
+            if iteration == 1:
+                job.rmdir()
+                job.mkdir()
+
+    (job := tmp_path / "job").mkdir()
+    monkeypatch.chdir(job)
+    options = {"scheduler": "none", "tune_callbacks": [SecondNode()]}
+    sweep = tune(Regression(), 1, steps=10, trials=3, **options)
+    assert os.getcwd() == str(job)
     analysis = ray_tune.ExperimentAnalysis(f"{sweep.path}/tune")
     assert analysis.get_best_config("score", "min")["lr"] == sweep.best.config.lr
 

@@ -8,6 +8,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 import raytrain
 from raytrain.cli import reference
+from raytrain.config import DEFAULT_STORAGE
 from raytrain.errors import InputError, RaytrainError, Terminated
 from raytrain.options import Reporting, read_options
 from raytrain.settings_input import check_size, parse_words, read_file
@@ -65,7 +66,7 @@ def check(*words: Words) -> None:
 
 @app.command(sort_key=3)
 def runs(
-    storage: Annotated[str, _argument("STORAGE", "A folder or URI.")] = reference.STORAGE, /
+    storage: Annotated[str, _argument("STORAGE", "A folder or URI.")] = DEFAULT_STORAGE, /
 ) -> None:
     """List runs and sweeps, newest first."""
     from raytrain.cli.listing import describe_storage

@@ -103,8 +103,10 @@ def _of_sweep(folder: Folder, changed: float) -> Entry:
     ended = sum(trial.status in CONCLUDED for trial in trials)
     if ended == len(trials) and folder.exists(BEST) and not record.get("out_of_time"):
         state = "finished"
-    elif trials and all(trial.status in ("failed", "diverged") for trial in trials):
-        state = "failed" if any(trial.error for trial in trials) else "diverged"
+    elif any(trial.error for trial in trials) and not any(t.has_standing for t in trials):
+        state = "failed"
+    elif trials and all(trial.status == "diverged" for trial in trials):
+        state = "diverged"
     score = ""
     if best := ranked(trials, sweep.config.sign):
         score = _score(sweep.config.metric, best[0].score)

@@ -13,7 +13,6 @@ from raytrain.config import OPERATIONAL, Config, SweepConfig, split_settings
 from raytrain.errors import InputError
 from raytrain.options import Exporting, Options, Predicting, Reporting, Sampling, Scoring
 
-STORAGE: str = Config.model_fields["storage"].default
 SCHEMAS: dict[str, list[type[BaseModel]]] = {
     "fit": [Config],
     "check": [Config],

@@ -58,5 +58,5 @@ def describe_sweep(sweep: Sweep) -> str:
     words = " ".join(f"{name}={'none' if v is None else v}" for name, v in settings.items())
     return (
         f"{table.get()}\nBest settings: {words}\n{describe_run(best, sweep)}\n"
-        f"Train it again: raytrain fit {shlex.quote(sweep.settings_path)}"
+        f"Train it again: {sweep.command}"
     )

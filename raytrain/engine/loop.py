@@ -108,7 +108,7 @@ class Training:
                 "starts a new run, and init_from gives that these weights."
             )
         else:
-            startup.announce(bench, self.config, self.step, self.log, self._warn)
+            startup.announce(bench, self.config, folder, self.step, self.log, self._warn)
         self._holds_shuffle: bool = self._group.share(record.get(HELD_SHUFFLE, False))
         self._pace = Pace(self.config.batch_size, self._group.device, self.log)
         self._gauge = Gauge(self.config, bench.group, self.step, self.best.summary)

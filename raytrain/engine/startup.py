@@ -61,6 +61,7 @@ def load_initial_weights(
 def announce(
     bench: Workbench,
     config: Config,
+    folder: Folder,
     step: int,
     log: Callable[[str], None],
     warn: Callable[[str], None],
@@ -75,7 +76,7 @@ def announce(
     log(
         f"{f'Continuing from step {step}' if step else 'Starting'}: {config.steps} steps of "
         f"{config.batch_size} examples, {workers} x {bench.group.device.type}, "
-        f"{config.precision}{paths[config.compile]}"
+        f"{config.precision}{paths[config.compile]}, in {folder}"
     )
     for note in bench.notes:
         warn(note)

@@ -93,7 +93,7 @@ def _winner(sweep: Sweep, winner: Trial | None, inherits: bool, has_secrets: boo
         last = "Its settings changed on the way, so training with the last will not repeat it:"
         parts = [
             tag("p", last if changed else "Train it again:"),
-            tag("pre", f"raytrain fit {shlex.quote(sweep.settings_path)}", class_="command"),
+            tag("pre", sweep.command, class_="command"),
         ]
         parts += [] if has_secrets else [folded(BEST, tag("pre", settings))]
     else:

@@ -71,6 +71,13 @@ class Conductor:
     def over(self) -> bool:
         return self.tournament.over or (self.out_of_time and not self.tournament.running)
 
+    def announce(self, how: str) -> None:
+        going_on = f", of which {len(self._concluded)} have ended" * self._any_trained
+        self._board.note(
+            f"{'Continuing' if going_on else 'Starting'} {self.folder}: "
+            f"{self.tournament.budget} trials{going_on}, {how}"
+        )
+
     def peek(self) -> Trial | None:
         if self.out_of_time:
             return None

@@ -175,7 +175,7 @@ def _run_here(conductor: Conductor, plan: Plan, options: SweepConfig, board: Lea
 
     group = Group(local_device(plan.config))
     worker, board.statuses = TrialWorker(plan, group), group.pulse.statuses
-    board.note(f"Searching {conductor.tournament.budget} trials, one at a time in this process")
+    conductor.announce("one at a time in this process")
     try:
         with Interrupts(group.pulse.ask_to_stop):
             while not group.pulse.order and (trial := conductor.peek()):
@@ -203,9 +203,7 @@ def _run_on_ray(conductor: Conductor, plan: Plan, options: SweepConfig, board: L
         most = min(options.concurrency or budget, conductor.open_trials)
         pool = Pool(plan._replace(config=config), origin, capacity, most, board.note)
         board.statuses = pool.statuses
-        board.note(
-            f"Searching {budget} trials, {pool.size} at a time, with workers={config.workers}"
-        )
+        conductor.announce(f"{pool.size} at a time, with workers={config.workers}")
         try:
             pool.maintain(conductor.open_trials)
             run_on_tune(conductor, pool, config, options)

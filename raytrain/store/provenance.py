@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from raytrain.places import is_installed
+
 
 def provenance_of(task: object, earlier: dict[str, Any] | None = None, steps: int = 0) -> Any:
     """A continued run keeps its `earlier` one, and lists what was different after `steps`."""
@@ -31,7 +33,7 @@ def _packages() -> dict[str, str]:
 def _git(task: object) -> dict[str, Any] | None:
     """Of the task's file, or of the working directory if it has none, as in a notebook."""
     file = getattr(sys.modules.get(type(task).__module__), "__file__", None)
-    if file and {"site-packages", "dist-packages"} & set(Path(file).parts):
+    if file and is_installed(Path(file)):
         return None  # an environment inside a checkout is no part of it
     folder = Path(file).parent if file else Path()
     run = partial(subprocess.run, cwd=folder, capture_output=True, text=True, timeout=10)

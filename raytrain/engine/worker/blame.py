@@ -1,15 +1,16 @@
 """Telling a fault in the task from a lost peer."""
 
 import contextlib
-import os
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 import raytrain
 from raytrain.errors import RaytrainError, WorkerError
+from raytrain.places import is_installed
 
 
 @contextlib.contextmanager
@@ -44,11 +45,10 @@ def _comes_from_a_lost_peer(error: BaseException) -> bool:
 def users_trace(error: BaseException) -> str:
     """The traceback from the first frame that is neither raytrain's nor a library's."""
     frame = error.__traceback__
-    package = os.path.dirname(raytrain.__file__)
+    package = Path(raytrain.__file__).parent
     while frame is not None:
-        file = frame.tb_frame.f_code.co_filename
-        library = file.startswith((package + os.sep, os.path.dirname(os.__file__)))
-        if not (library or "site-packages" in file):
+        file = Path(frame.tb_frame.f_code.co_filename)
+        if not (file.is_relative_to(package) or is_installed(file)):
             break
         frame = frame.tb_next
     shown = frame or error.__traceback__
