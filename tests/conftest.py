@@ -1,4 +1,3 @@
-import gc
 import os
 import signal
 import subprocess
@@ -30,13 +29,6 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _small_heap():
-    """Sweeps collect garbage, which would walk every library that any test has imported."""
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture(scope="module")

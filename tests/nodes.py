@@ -52,6 +52,7 @@ class Nodes(contextlib.AbstractContextManager):
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_worker_niceness": "0",  # or other tests would starve them
             "RAY_TMPDIR": self._scratch,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": f"{self.dashboard}/nowhere",

@@ -167,9 +167,9 @@ def test_what_one_adamw_cannot_hold_is_pointed_out(fit):
                 {"params": model[2].parameters(), "lr": 0.5},
                 {"params": model[0].parameters()},
             ]
-            return torch.optim.SGD(groups, 0.01, momentum=0.9)
+            return torch.optim.SGD(groups, config.lr, momentum=0.9)
 
-    run = fit(Sgd(), **BRIEF, schedule="linear")
+    run = fit(Sgd(), **BRIEF | {"lr": 0.01}, schedule="linear")
     with pytest.warns(UserWarning, match="no moments|different rates") as caught:
         checkpoint = torch.load(export(run, Sgd, format="mardm"))
     assert len(caught) == 2

@@ -295,7 +295,8 @@ def test_a_sweep_shows_every_trial_where_it_belongs(tune):
 
     command = page.root.findtext(".//pre[@class='command']")
     words = subprocess.run(f"printf '%s\n' {command}", shell=True, capture_output=True, text=True)
-    assert words.stdout.splitlines() == ["raytrain", "fit", sweep.settings_path]
+    storage = f"storage={sweep.config.storage}"
+    assert words.stdout.splitlines() == ["raytrain", "fit", sweep.settings_path, storage]
     Path(sweep.settings_path).write_text("# Trial 99: an earlier winner")
     assert "raytrain fit" not in report(sweep).text
 

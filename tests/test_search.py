@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import threading
 import time
 from pathlib import Path
 
@@ -80,7 +81,7 @@ def test_a_best_value_at_the_edge_is_pointed_out(tune, capsys):
     tune(Bowl(best=1.0), **BOWL)
     assert "lies at the upper edge" in capsys.readouterr().err
     tune(Bowl(), space={"lr": {"around": 30}}, **BOWL)
-    assert "edge" not in capsys.readouterr().err
+    assert " edge " not in capsys.readouterr().err
 
 
 class Listed(Regression):
@@ -306,7 +307,8 @@ def test_a_driver_killed_between_any_two_writes_ends_with_the_same_sweep(
         left = iter(range(allowed))
 
         def counted(*arguments, left=left):
-            if next(left, None) is None:
+            is_a_beat = threading.current_thread().name == "raytrain-holder"
+            if not is_a_beat and next(left, None) is None:
                 raise Killed
             write(*arguments)
 

@@ -69,7 +69,7 @@ class TrialWorker:
         finally:
             self._group.pulse.phase = "idle"
         if alone:
-            self.forget()
+            self._forget()
         return report or self.attempt(job)
 
     def _run(self, job: Job) -> Report:
@@ -85,12 +85,18 @@ class TrialWorker:
         self._holds = (job.trial, job.settings, report.step)
         return report._replace(seconds=time.monotonic() - began)
 
-    def forget(self) -> None:
-        """Let go of the task and its data. After an error, they cannot be trusted."""
+    def close(self) -> None:
+        """Leaves what set-up made to Python: a whole collection takes longer than a short sweep."""
         self._drop_trial()
         if self._bench:
             self._bench = None
+            gc.collect()
             gc.unfreeze()
+
+    def _forget(self) -> None:
+        """Let go of the task and its data. After an error, they cannot be trusted."""
+        if self._bench:
+            self.close()
             gc.collect()
 
     def _drop_trial(self) -> None:
@@ -127,11 +133,12 @@ class TrialWorker:
     def _start(self, job: Job, config: Config, task_settings: dict[str, Any]) -> Training:
         bench = self._bench
         same_task = bench and self._task_settings == task_settings and bench.reset_for(config)
-        gc.collect()  # DDP and hooks make cycles, which would hold a model's memory
+        if bench:
+            gc.collect()  # DDP and hooks make cycles, which would hold a model's memory
         # If part of the last model is still alive, set-up made it, and training has changed it.
         if not all(self._group.gather(bool(same_task) and not self._last_model)):
             bench = None
-            self.forget()  # first, so that two datasets are never in memory at once
+            self._forget()  # first, so that two datasets are never in memory at once
         if bench is None:
             task = make_task(self._plan.recipe.build(), task_settings)
             # Only the driver knows where a script's class came from: here __main__ is Ray's.

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import inspect
 import logging
 import os
 import secrets
@@ -77,7 +78,7 @@ def _nothing_half_started() -> Iterator[None]:
     except BaseException as error:
         for child in set(psutil.Process().children()) - before:
             with contextlib.suppress(psutil.Error):
-                if os.path.dirname(ray.__file__) in " ".join(child.cmdline()):
+                if os.path.dirname(inspect.getfile(ray)) in " ".join(child.cmdline()):
                     for process in (child, *child.children(recursive=True)):
                         process.kill()
         if not isinstance(error, Exception):

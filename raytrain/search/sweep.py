@@ -184,7 +184,7 @@ def _run_here(conductor: Conductor, plan: Plan, options: SweepConfig, board: Lea
                     job = job._replace(step=report.step)
                     conductor.report(trial, report)
     finally:
-        worker.forget()
+        worker.close()
 
 
 def _run_on_ray(conductor: Conductor, plan: Plan, options: SweepConfig, board: Leaderboard) -> None:
