@@ -174,7 +174,7 @@ def test_a_sweep_that_is_ended_in_trial_three_goes_on_there(command, tune, how):
 
     (folder / "brake").unlink()
     (folder / "notes").unlink()
-    assert command(*words).returncode == 0
+    assert command(*words, f"workers={int(how == signal.SIGKILL)}").returncode == 0
     trained = [(lr, step) for lr, step, _ in notes(folder / "notes")]
     assert trained[0] == (rows(before)[2]["lr"], saved)
     assert len(trained) == 4 * 40 - saved

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import torch
-import xxhash
 from pydantic import Field
 
 import raytrain
@@ -19,15 +18,15 @@ from raytrain.tasks.pretrained import SMALL, pretrained
 from raytrain.tasks.records import SUFFIXES, Records, read_records
 from raytrain.tasks.splits import load_split
 from raytrain.tasks.text.batches import Batch, Example, pad
-from raytrain.tasks.text.holdout import part_of
+from raytrain.tasks.text.holdout import marks_of, part_of
 from raytrain.tasks.text.models import SMALL_POSITIONS
+from raytrain.tasks.text.rows import carry_over, notes_on_inputs
 from raytrain.tasks.vocabulary import SMALLEST, learn_vocabulary, tokenizer_for
 
 LossTerm = Callable[[Any, Batch, Any], torch.Tensor]
 
 _TERM = "_loss_term_"
 _SCORED = ("train", "val")
-_RESERVED = ("index", "set", "line", "label", "prediction", "confidence", "unfinished")
 
 
 class TextTask(raytrain.Task):
@@ -117,7 +116,7 @@ class TextTask(raytrain.Task):
     def state_dict(self) -> dict[str, Any]:
         if self._learned is None:
             self._learned = self.learn(self._load("train", lambda records: records))
-            self._split_file = self._marks_of_file()
+            self._split_file = marks_of(self.data)
         notes = {"terms": list(self._terms()) or self._stored_terms, "_file": self._split_file}
         return self._learned | {name: note for name, note in notes.items() if note}
 
@@ -224,45 +223,23 @@ class TextTask(raytrain.Task):
         classes = [str(answer).strip() * self.stratified for answer in answers]
         return use(part_of(records, split, inputs, classes, self.val_share))
 
-    def _marks_of_file(self) -> list[str]:
-        """By which a file that training has split is known again, if it is moved or edited."""
-        file = Path(self.data).expanduser()
-        if not file.is_file():
-            return []
-        return [str(file.resolve()), xxhash.xxh3_64_hexdigest(file.read_bytes())]
-
     def _read(self, records: Records, split: str) -> list[Example]:
         examples = self._labelled_if_possible(records, scored=split in _SCORED)
-        if split not in _SCORED and set(self._split_file) & set(self._marks_of_file()):
+        if split not in _SCORED and set(self._split_file) & set(marks_of(self.data)):
             reason = (
                 f"{records.path} is the file that the run trained on. Score its held-out rows "
                 "with split=val, or another file with task.data=FILE."
             )
             examples = [example._replace(unlabelled=reason) for example in examples]
-        self._point_out_inputs(records, split)
-        taken = {*_RESERVED, *examples[0].row, self.questions[0], self.answers[0]}
-        others = [name for name in records.columns if name not in taken and split != "train"]
-        for example, row in zip(examples, records.rows, strict=True):
-            example.row.update({k: None if row.get(k) is None else str(row[k]) for k in others})
-        for example, line in zip(examples, records.lines or (), strict=False):
-            example.row["line"] = line
-        return examples
-
-    def _point_out_inputs(self, records: Records, split: str) -> None:
         inputs = [str(value).strip() for value in records.column(*self.questions)]
-        problems = {"is blank": [i for i, text in enumerate(inputs) if not text]}
         if split == "train":
-            self._trained_on = frozenset(filter(None, inputs))
-        else:
-            known = [i for i, text in enumerate(inputs) if text in self._trained_on]
-            problems["is in the training split too"] = known
-        for problem, rows in problems.items():
-            if rows:
-                say(
-                    self,
-                    f"Warning: {records.where(rows[0])}: column {self.questions[0]!r} {problem} "
-                    f"(such rows: {len(rows)} of {len(inputs)}).",
-                )
+            self._trained_on = frozenset(inputs)
+        known = () if split == "train" else self._trained_on
+        for note in notes_on_inputs(records, self.questions[0], inputs, known):
+            say(self, note)
+        used = records.columns if split == "train" else [self.questions[0], self.answers[0]]
+        carry_over(records, examples, used)
+        return examples
 
     def _labelled_if_possible(self, records: Records, scored: bool) -> list[Example]:
         """A prediction needs no label, so in other splits a bad one is only for `loss` to raise."""

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -34,3 +35,11 @@ def part_of(
     chosen = [index for index, key in enumerate(keys) if (key in held) == (split == "val")]
     lines = [records.lines[index] if records.lines else index + 1 for index in chosen]
     return replace(records, rows=[records.rows[index] for index in chosen], lines=lines)
+
+
+def marks_of(data: str | Path) -> list[str]:
+    """By which a file that training has split is known again, though it is moved or edited."""
+    file = Path(data).expanduser()
+    if not file.is_file():
+        return []
+    return [str(file.resolve()), xxhash.xxh3_64_hexdigest(file.read_bytes())]
