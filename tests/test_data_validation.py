@@ -128,3 +128,19 @@ def test_a_split_that_the_program_makes_anew_is_noticed(fit, tune, capsys):
         tune(Resplit(), steps=2, trials=2, name="sweep")
     raytrain.evaluate(run, Resplit, "val", workers=0)
     assert "are not those" in capsys.readouterr().err
+
+
+def test_a_validation_set_may_use_what_model_makes(fit):
+    class Late(Regression):
+        def model(self):
+            self.scale = 2
+            return super().model()
+
+        def dataset(self, split):
+            class Scaled(list):
+                def __getitem__(_, index):
+                    return [self.scale * column for column in super().__getitem__(index)]
+
+            return Scaled(super().dataset(split))
+
+    assert fit(Late(), steps=1).status == "finished"

@@ -1,5 +1,6 @@
 """The engine's own loop for three steps, on the head of each validation set."""
 
+import contextlib
 import itertools
 import math
 import weakref
@@ -91,7 +92,9 @@ def rehearse(
     finally:
         for hook in hooks:
             hook.remove()
-        model.load_state_dict(torch.load(initial, mmap=True))  # it may be a global of the user's
+        # It may be a global of the user's. A buffer that has changed its shape is reported anyway.
+        with contextlib.suppress(RuntimeError):
+            model.load_state_dict(torch.load(initial, mmap=True, weights_only=False))
     seen.outsiders = list(_outsiders(task, model))
     remarks = {note for note in bench.notes if not note.startswith("Warning: ")}
     said = [w.removeprefix("Warning: ") for w in training.warnings if w not in remarks]

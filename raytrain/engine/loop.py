@@ -32,6 +32,7 @@ from raytrain.output.log import Log
 from raytrain.recipe.parcels import Parcel
 from raytrain.store import trees
 from raytrain.store.folder import Folder
+from raytrain.store.manifests import Manifest
 from raytrain.store.record import HELD_SHUFFLE, stored, update_run_record
 from raytrain.task import ContrastiveTask, defines
 
@@ -90,25 +91,8 @@ class Training:
         self._evaluated: tuple[int, Scores] = -1, {}
 
         self._group.barrier()  # every rank has read the folder before rank 0 changes it
-        record = {}
-        if self._leads:
-            facts = {
-                "config": stored(self.config),
-                "lengths": bench.lengths,
-                "sketches": bench.sketches,
-            }
-            checked = "split" in bench.checks_passed
-            record = update_run_record(folder, task=bench.identity, split_checked=checked, **facts)
-            states = live_states(self._task, self.learner, self._meter)
-            self._recorder = Recorder(folder, self.log, self.config, states, resumed)
-        if self.over:
-            how = "stopped early" if self.stopping.reason else "ended"
-            self.log(
-                f"It {how} at step {self.step} already, so nothing is trained. Another name "
-                "starts a new run, and init_from gives that these weights."
-            )
-        else:
-            startup.announce(bench, self.config, folder, self.step, self.log, self._warn)
+        record = self._start_recording(resumed) if self._leads else {}
+        self._announce()
         self._holds_shuffle: bool = self._group.share(record.get(HELD_SHUFFLE, False))
         self._pace = Pace(self.config.batch_size, self._group.device, self.log)
         self._gauge = Gauge(self.config, bench.group, self.step, self.best.summary)
@@ -199,6 +183,31 @@ class Training:
         with self._halving():
             startup.check_metric(bench, self._evaluator, config)
         return config
+
+    def _start_recording(self, resumed: Manifest | None) -> dict[str, Any]:
+        """Returns the run's record."""
+        bench = self._bench
+        record = update_run_record(
+            self.folder,
+            task=bench.identity,
+            config=stored(self.config),
+            lengths=bench.lengths,
+            sketches=bench.sketches,
+            split_checked="split" in bench.checks_passed,
+        )
+        states = live_states(self._task, self.learner, self._meter)
+        self._recorder = Recorder(self.folder, self.log, self.config, states, resumed)
+        return record
+
+    def _announce(self) -> None:
+        if not self.over:
+            startup.announce(self._bench, self.config, self.folder, self.step, self.log, self._warn)
+            return
+        self.log(
+            f"It {'stopped early' if self.stopping.reason else 'ended'} at step {self.step} "
+            "already, so nothing is trained. Another name starts a new run, from these weights "
+            "with init_from."
+        )
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[Callable[[], None]]:

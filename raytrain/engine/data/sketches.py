@@ -35,7 +35,10 @@ def sketch_of(dataset: Any) -> Sketch | None:
             examples = [dataset[index] for index in range(min(_EXAMPLES, len(dataset)))]
         return [list(islice(_leaves(example), _MOST_LEAVES)) for example in examples]
 
-    return first if (first := read()) == read() else None
+    try:
+        return first if (first := read()) == read() else None
+    except Exception:  # it may need what model() makes; a real fault comes up again in evaluation
+        return None
 
 
 def other_sets(before: Mapping[str, Sketch | None], now: Mapping[str, Sketch | None]) -> list[str]:
