@@ -140,6 +140,8 @@ def test_tunes_own_tools_see_the_trials_though_the_working_directory_is_replaced
             if iteration == 1:
                 job.rmdir()
                 job.mkdir()
+                (job / "file").touch()
+                wait_for(lambda: os.path.exists("file"), 10)
 
     (job := tmp_path / "job").mkdir()
     monkeypatch.chdir(job)

@@ -93,7 +93,7 @@ class Workbench(Bench):
     """With its training data too."""
 
     def __init__(self, task: Task, identity: dict[str, Any], config: Config, group: Group) -> None:
-        with _Said() as said:
+        with _Said(instead=group.rank == 0) as said:
             super().__init__(task, config, group)
             self.train = self._source(self.dataset("train", config), "train", config)
             self.load_sets("val", config)
@@ -191,13 +191,20 @@ class Workbench(Bench):
 class _Said(logging.Handler):
     """Collects what a task tells its logger. Unlike a method, a logger takes no name from users."""
 
-    def __enter__(self) -> list[str]:
+    def __init__(self, instead: bool) -> None:
+        """`instead` of other handlers, since the run's log will show it."""
+        super().__init__()
+        self._logger, self._instead = logging.getLogger("raytrain.task"), instead
         self._messages: list[str] = []
-        logging.getLogger("raytrain.task").addHandler(self)
+
+    def __enter__(self) -> list[str]:
+        self._logger.addHandler(self)
+        self._logger.propagate = not self._instead
         return self._messages
 
     def __exit__(self, *_: object) -> None:
-        logging.getLogger("raytrain.task").removeHandler(self)
+        self._logger.removeHandler(self)
+        self._logger.propagate = True
 
     def emit(self, record: logging.LogRecord) -> None:
         self._messages.append(record.getMessage())

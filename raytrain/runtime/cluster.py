@@ -64,6 +64,7 @@ def placed(config: Config, sweep: bool) -> Iterator[tuple[Config, Capacity]]:
                     sweep,
                 )
         else:
+            stack.enter_context(_directory_kept())
             if ours:
                 stack.callback(ray.shutdown)
                 _attach(address)
@@ -100,6 +101,30 @@ def _attach(address: str) -> None:
             f"Cannot attach to the Ray cluster at RAY_ADDRESS={address}: {error}\n"
             "Unset RAY_ADDRESS to run on this machine alone."
         ) from None
+
+
+@contextlib.contextmanager
+def _directory_kept() -> Iterator[None]:
+    """A second node on the driver's machine deletes a job's files and unpacks them anew."""
+    directory, over = os.getcwd(), threading.Event()
+
+    def keep() -> None:
+        last = False
+        while not last:
+            last = over.wait(0.05)
+            try:
+                os.getcwd()
+            except FileNotFoundError:
+                with contextlib.suppress(FileNotFoundError):
+                    os.chdir(directory)
+
+    thread = threading.Thread(target=keep, daemon=True, name="raytrain-directory")
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """The actor that hears every worker's heartbeat, and the driver's hold on it."""
 
 import contextlib
-import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -52,7 +51,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         self._tower: Any = (
             ray.remote(Tower).options(num_cpus=0, label_selector=here).remote(hang_seconds)
         )
-        self._note, self._directory = note, os.getcwd()
+        self._note = note
         self._statuses: list[Status] = []
         self._look, self._looked_at = self._tower.look.remote(), time.monotonic()
 
@@ -61,7 +60,6 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
             for seen in ray.get([self._look, self._tower.look.remote()], timeout=5):
                 self._pass_on(*seen)
         ray.kill(self._tower)
-        self._keep_directory()
 
     def watch(self, group: str, wants: Wants) -> Line:
         return Line(self._tower, group, wants)
@@ -71,7 +69,6 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
 
     def poll(self) -> None:
         """Call it often. It never waits."""
-        self._keep_directory()
         due = time.monotonic() - self._looked_at > _SECONDS_BETWEEN_LOOKS
         if due and ray.wait([self._look], timeout=0)[0]:
             seen, self._look = ray.get(self._look), self._tower.look.remote()
@@ -87,14 +84,6 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
             return ray.get(self._tower.stop.remote(), timeout=2)
         except ray.exceptions.RayError as error:
             return isinstance(error, ray.exceptions.GetTimeoutError)  # it is only busy
-
-    def _keep_directory(self) -> None:
-        """A second node on the driver's machine deletes a job's files and unpacks them anew."""
-        try:
-            os.getcwd()
-        except FileNotFoundError:
-            with contextlib.suppress(FileNotFoundError):
-                os.chdir(self._directory)
 
     def _pass_on(self, notes: list[str], statuses: list[Status]) -> None:
         self._statuses = statuses
