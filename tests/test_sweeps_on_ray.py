@@ -143,7 +143,7 @@ def test_tunes_own_tools_see_the_trials_though_the_working_directory_is_replaced
                 (job / "file").touch()
                 wait_for(lambda: os.path.exists("file"), 10)
 
-    (job := tmp_path / "job").mkdir()
+    (job := tmp_path / "runtime_resources/working_dir_files/job").mkdir(parents=True)
     monkeypatch.chdir(job)
     options = {"scheduler": "none", "tune_callbacks": [SecondNode()]}
     sweep = tune(Regression(), 1, steps=10, trials=3, **options)
