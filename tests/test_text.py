@@ -235,6 +235,12 @@ def test_one_file_is_split_by_class_and_its_training_rows_are_never_scored(fit, 
     assert (row["Id"], row["text"], row["line"]) == ("007", "猫", "2")
     assert fit(shuffled, steps=1, init_from=run.path).step == 1
 
+    sheet(tmp_path / "a.csv", [("#0", "red,\n1", "rare"), *rows[1:]])  # one text is edited
+    with pytest.raises(InputError, match="not the file that this run split"):
+        raytrain.evaluate(run, split="val", workers=0)
+    with pytest.raises(InputError, match="not the file that this run split"):
+        fit(TextClassification(tmp_path / "a.csv", **SMALL), steps=1, name=run.config.name)
+
 
 def test_slips_in_a_spreadsheet_are_pointed_out(tmp_path):
     labels = ["Positive"] * 3 + ["Negative"] * 3 + ["positive", "positive", "Negatve", "Other"]

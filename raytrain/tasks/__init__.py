@@ -1,1 +1,1 @@
-"""The built-in tasks. They know nothing of the engine, as a user's task does not."""
+"""The built-in tasks. Like a user's, they know nothing of the engine."""

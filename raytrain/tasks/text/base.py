@@ -122,10 +122,11 @@ class TextTask(raytrain.Task):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        self._stored_terms, self._split_file = state.pop("terms", []), state.pop("_file", [])
+        self._stored_terms, split_file = state.pop("terms", []), state.pop("_file", [])
         if self._learned is not None:
             refuse_other_data(self.data, self._learned, state)
-        self._learned = state
+            self._refuse_another_file(split_file)
+        self._learned, self._split_file = state, split_file
 
     def dataset(self, split: str) -> Any:
         return self._load(split, partial(self._read, split=split))
@@ -218,10 +219,19 @@ class TextTask(raytrain.Task):
         file = Path(self.data).expanduser()
         if split not in _SCORED or not file.is_file():
             return load_split(self.data, split, lambda path: use(read_records(path)), SUFFIXES)
+        if self._learned is not None:
+            self._refuse_another_file(marks_of(file))
         records = read_records(file)
         inputs, answers = records.column(*self.questions), records.column(*self.answers)
         classes = [str(answer).strip() * self.stratified for answer in answers]
         return use(part_of(records, split, inputs, classes, self.val_share))
+
+    def _refuse_another_file(self, marks: list[str]) -> None:
+        if self._split_file[1:] != marks[1:]:  # it may have moved
+            raise raytrain.InputError(
+                f"{self.data} is not the file that this run split, so its held-out rows would "
+                "be others. Put that file back, or score a new one with split=test."
+            )
 
     def _read(self, records: Records, split: str) -> list[Example]:
         examples = self._labelled_if_possible(records, scored=split in _SCORED)
