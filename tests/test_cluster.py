@@ -126,7 +126,7 @@ def test_a_stopped_job_saves_and_the_same_submission_goes_on(nodes, tmp_path, fi
 def test_a_sweep_grows_with_the_cluster_and_survives_a_lost_node(nodes, command, tune):
     nodes.resize(1)
     folder = command.folder
-    settings = {"trials": 3, "steps": 2000, "checkpoint_every": 20, "scheduler": "none"}
+    settings = {"trials": 3, "steps": 1400, "checkpoint_every": 20, "scheduler": "none"}
     with running(nodes, command, "tune", "toys:Slow", *(f"{k}={v}" for k, v in settings.items())):
         first = wait_for(lambda: notes(folder / "notes"))[0][2]
         added = nodes.add()

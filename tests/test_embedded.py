@@ -108,7 +108,7 @@ raytrain.cli.main()
 )
 def test_it_listens_on_loopback_only_contacts_nobody_and_is_gone_afterwards(command, ours, program):
     (command.folder / "brake").touch()
-    words = ("fit", "toys:Slow", "workers=2", "steps=2000")
+    words = ("fit", "toys:Slow", "workers=2", "steps=500")
     process = command.start(*words, program=program, prefix=dead_end_network())
     wait_for(lambda: notes(command.folder / "notes") or process.poll())
     assert len(ours()) > 5

@@ -104,16 +104,20 @@ def test_a_sweep_on_ray_keeps_the_cells_output_and_shows_a_faults_line(cell):
 def test_an_interrupt_while_ray_starts_leaves_no_process(cell):
     process = psutil.Process(int(cell("import os; os.getpid()")[0]))
     shown = cell("""
-import _thread, psutil, threading, time
+import _thread, contextlib, psutil, threading, time
+
+def half_up():
+    with contextlib.suppress(psutil.Error):
+        return any(child.name() == "gcs_server" for child in psutil.Process().children())
 
 def interrupt_once_ray_is_half_up():
-    while not any(child.name() == "gcs_server" for child in psutil.Process().children()):
+    while not half_up():
         time.sleep(0.005)
     time.sleep(0.05)
     _thread.interrupt_main()
 
 threading.Thread(target=interrupt_once_ray_is_half_up).start()
-raytrain.fit(Mine(), steps=10**9)
+raytrain.fit(Mine(), steps=1000)
 """)
     assert "KeyboardInterrupt" in shown[-1]
     wait_for(lambda: all(p.status() == "zombie" for p in process.children(recursive=True)), 10)

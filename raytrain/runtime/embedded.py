@@ -6,6 +6,7 @@ import inspect
 import logging
 import os
 import secrets
+import signal
 import site
 import socket
 import subprocess
@@ -18,6 +19,7 @@ from typing import Any
 import psutil
 import ray
 
+from raytrain.engine.worker.interrupts import Interrupts
 from raytrain.errors import RaytrainError
 from raytrain.runtime import fork_server, private
 from raytrain.runtime.resources import Capacity
@@ -74,7 +76,9 @@ def _nothing_half_started() -> Iterator[None]:
     """If `ray.init` fails or is interrupted, `ray.shutdown` knows nothing of its processes."""
     before = set(psutil.Process().children())
     try:
-        yield
+        # Raised at once, and again afterwards in case Ray's retries have swallowed it.
+        with Interrupts(lambda: False, [signal.SIGINT]):
+            yield
     except BaseException as error:
         for child in set(psutil.Process().children()) - before:
             with contextlib.suppress(psutil.Error):

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from raytrain.errors import Terminated
@@ -13,14 +13,19 @@ from raytrain.errors import Terminated
 class Interrupts(contextlib.AbstractContextManager["Interrupts"]):
     """The first signal is raised when the block ends, and a second one at once."""
 
-    def __init__(self, worth_waiting: Callable[[], bool] = lambda: True) -> None:
+    def __init__(
+        self,
+        worth_waiting: Callable[[], bool] = lambda: True,
+        signals: Sequence[int] = (signal.SIGINT, signal.SIGTERM),
+    ) -> None:
+        self._signals = signals
         self.caught: KeyboardInterrupt | None = None
         self._worth_waiting, self._process = worth_waiting, os.getpid()
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in self._signals:
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):
                     self._handlers[number] = signal.signal(number, self._handle)
         return self
