@@ -45,40 +45,44 @@ def machine_capacity() -> Capacity:
 def embedded_ray(capacity: Capacity, preload: Sequence[str]) -> Iterator[None]:
     """`preload` names the modules that the workers will need."""
     with contextlib.ExitStack() as stack:
-        # Its own token: nothing is written to ~/.ray, and other users of the machine stay out.
-        stack.callback(private.forget_token)
-        stack.enter_context(environment(_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}))
-        private.forget_token()
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-"))
-        launcher = stack.enter_context(_fork_server(scratch, preload))
-        for module in preload:  # the driver's own imports, while the fork server does the same
-            if module.startswith("ray."):
-                importlib.import_module(module)
-        stack.callback(ray.shutdown, wait_for_processes=True)
-        with (
-            _nothing_half_started(),
-            private.lean_start(launcher) as no_api_server,
-            _decoy_home(None if no_api_server else scratch) as options,
-        ):
-            ray.init(
-                address="local",
-                num_cpus=int(capacity.total("CPU")),
-                num_gpus=int(capacity.total("GPU")),
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-                **options,
-            )
+        # Ctrl-C between the start of a process and Ray's note of it would leave that behind.
+        with Interrupts(signals=[signal.SIGINT], notice=b"Stopping once Ray has started.\n"):
+            _start(stack, capacity, preload)
         yield
+
+
+def _start(stack: contextlib.ExitStack, capacity: Capacity, preload: Sequence[str]) -> None:
+    # Its own token: nothing is written to ~/.ray, and other users of the machine stay out.
+    stack.callback(private.forget_token)
+    stack.enter_context(environment(_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}))
+    private.forget_token()
+    scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-"))
+    launcher = stack.enter_context(_fork_server(scratch, preload))
+    for module in preload:  # the driver's own imports, while the fork server does the same
+        if module.startswith("ray."):
+            importlib.import_module(module)
+    stack.callback(ray.shutdown, wait_for_processes=True)
+    with (
+        _nothing_half_started(),
+        private.lean_start(launcher) as no_api_server,
+        _decoy_home(None if no_api_server else scratch) as options,
+    ):
+        ray.init(
+            address="local",
+            num_cpus=int(capacity.total("CPU")),
+            num_gpus=int(capacity.total("GPU")),
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            **options,
+        )
 
 
 @contextlib.contextmanager
 def _nothing_half_started() -> Iterator[None]:
-    """If `ray.init` fails or is interrupted, `ray.shutdown` knows nothing of its processes."""
+    """If `ray.init` does not return, `ray.shutdown` knows nothing of its processes."""
     before = set(psutil.Process().children())
     try:
-        # Raised at once, and again afterwards in case Ray's retries have swallowed it.
-        with Interrupts(lambda: False, [signal.SIGINT]):
-            yield
+        yield
     except BaseException as error:
         for child in set(psutil.Process().children()) - before:
             with contextlib.suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, held back until a checkpoint is taken."""
+"""Ctrl-C and SIGTERM, held back until it is safe to stop."""
 
 import contextlib
 import os
@@ -17,8 +17,9 @@ class Interrupts(contextlib.AbstractContextManager["Interrupts"]):
         self,
         worth_waiting: Callable[[], bool] = lambda: True,
         signals: Sequence[int] = (signal.SIGINT, signal.SIGTERM),
+        notice: bytes = b"Stopping after a checkpoint. Interrupt again to stop without one.\n",
     ) -> None:
-        self._signals = signals
+        self._signals, self._notice = signals, notice
         self.caught: KeyboardInterrupt | None = None
         self._worth_waiting, self._process = worth_waiting, os.getpid()
         self._handlers: dict[int, Any] = {}
@@ -42,7 +43,7 @@ class Interrupts(contextlib.AbstractContextManager["Interrupts"]):
         first, self.caught = not self.caught, _SIGNALS[number]()
         if not first or not self._worth_waiting():
             raise self.caught
-        os.write(2, b"Stopping after a checkpoint. Interrupt again to stop without one.\n")
+        os.write(2, self._notice)
 
 
 _SIGNALS: dict[int, type[KeyboardInterrupt]] = {
