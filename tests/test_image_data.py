@@ -88,6 +88,7 @@ CAPTION_LAYOUTS = {
         },
     ),
     "table beside its folder": ("{}", {"{}.csv": ROWS}),
+    "capitals": ("{}", {"{}.csv": ROWS.replace("file_name,text", "Image,CAPTION")}),
     "table and shared images": ("images", {"{}.csv": ROWS}),
     "coco": ("{}2017", {"annotations/captions_{}2017.json": coco("é.png", "b.PNG")}),
     "coco in a folder": ("{}", {"{}/_annotations.coco.json": coco("é.png", "b.PNG")}),
@@ -152,6 +153,13 @@ def test_the_first_batches_of_class_folders_hold_every_class(tmp_path):
     task = ImageClassification(tmp_path, model="small", val_batches=2)
     task.config = raytrain.Config(batch_size=2)
     assert [e.label for e in task.dataset("val")] == ["bär", "cat", "bär", "cat"]
+
+
+def test_classification_reads_headings_in_any_case(tmp_path):
+    files = {"train/a.png": None, "train/b.png": None}
+    files["train.csv"] = "File_Name,Text,LABEL\na.png,purr,cat\nb.png,woof,dog"
+    examples = read(ImageClassification, tmp_path, files)
+    assert [(list(e.texts), e.label) for e in examples] == [(["purr"], "cat"), (["woof"], "dog")]
 
 
 def listed(rows, name="metadata.csv"):

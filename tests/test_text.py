@@ -199,6 +199,18 @@ def test_bad_rows_are_named(tmp_path, kind, row, message):
         task.dataset("val")
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_headings_in_another_case_give_the_same_examples(tmp_path, kind):
+    task, rows = prepare(kind, tmp_path)
+    used = task.questions[0], task.answers[0]
+    read = []
+    for spelling in (str.lower, str.title):
+        write(tmp_path / "test.jsonl", [{spelling(k): r[k] for k in used} for r in rows["val_a"]])
+        read.append(task.dataset("test"))
+    assert read[0] == read[1]
+    assert "unlabelled" not in task.collate(read[1])
+
+
 def test_characters_that_the_tokenizer_does_not_know_are_pointed_out(tmp_path, caplog):
     task, _ = prepare(TextClassification, tmp_path)
     task.tokenizer = BertTokenizer({"[PAD]": 0, "[UNK]": 1, "[CLS]": 2, "[SEP]": 3, "dog": 4})

@@ -35,6 +35,12 @@ def test_files_as_people_save_them(tmp_path, name, content):
     assert read_records(saved(tmp_path, name, content)).rows == ROWS
 
 
+def test_the_very_name_goes_before_one_in_another_case(tmp_path):
+    records = read_records(saved(tmp_path, "a.csv", "Text,text,Caption,words\na,b,c,d"))
+    assert [records.texts(name) for name in ("Text", "text", "caption")] == [["a"], ["b"], ["c"]]
+    assert records.heading("caption", "words") == "words"
+
+
 def test_parquet_names_its_rows(tmp_path):
     pq.write_table(pa.Table.from_pylist([*ROWS, {"label": "x"}]), tmp_path / "a.parquet")
     records = read_records(tmp_path / "a.parquet")
@@ -58,6 +64,7 @@ def test_tsv_is_read_with_or_without_quoting(tmp_path, body, texts):
         ("a.csv", 'text,label\na,1\n"b,1\nc,0', "line 3 cannot be read"),
         ("a.csv", "text,label\na,1\né,0".encode("latin-1"), "line 3 is not valid UTF-8"),
         ("a.csv", "review,label\na,1", "no column 'text'. Its columns: 'review', 'label'"),
+        ("a.csv", "Text,TEXT\na,b", "no column 'text'. Its columns: 'Text', 'TEXT'"),
         ("a.csv", "text,label\n", "has no rows"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": ', "line 3 is not JSON"),
         ("a.parquet", "text", "cannot be read as Parquet"),

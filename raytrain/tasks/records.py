@@ -34,15 +34,26 @@ class Records:
         unit = "row" if self.path.suffix.lower() == ".parquet" else "line"
         return f"{self.path}, {unit} {self.lines[index] if self.lines else index + 1}"
 
+    def heading(self, *names: str) -> str:
+        """The first of `names` that the file has, or has in just one other case. Else the first."""
+        alike = ([c for c in self.columns if c.casefold() == name.casefold()] for name in names)
+        exact = [name for name in names if name in self.columns]
+        return [*exact, *(found[0] for found in alike if len(found) == 1), *names][0]
+
+    def cells(self, name: str) -> list[Any]:
+        """A value for each row, None where it has none."""
+        name = self.heading(name)
+        return [row.get(name) for row in self.rows]
+
     def column(self, name: str, setting: str | None = None) -> list[Any]:
-        """A value for each row, None where it has none. `setting` is what chooses the name."""
-        if name not in self.columns:
+        """The cells of a column that must be there. `setting` is what chooses the name."""
+        if self.heading(name) not in self.columns:
             raise raytrain.InputError(
                 f"{self.path} has no column {name!r}. Its columns: "
                 f"{', '.join(map(repr, self.columns))}."
                 + (f" Choose one with {setting}=NAME." if setting else "")
             )
-        return [row.get(name) for row in self.rows]
+        return self.cells(name)
 
     def texts(self, name: str, setting: str | None = None) -> list[str]:
         """A column of strings or numbers, as strings. A missing value is an error."""
@@ -51,7 +62,7 @@ class Records:
 
     def has_values(self, name: str) -> bool:
         """False for a column that is absent or blank throughout, as labels to be predicted are."""
-        return any(row.get(name) not in (None, "", []) for row in self.rows)
+        return any(cell not in (None, "", []) for cell in self.cells(name))
 
 
 def by_row(columns: Mapping[str, list[Any]]) -> list[Row]:

@@ -89,7 +89,7 @@ class ImageClassification(ImageTask):
         column = "label" if listing.in_folders else self.label_column
         if split in SCORED and not listing.in_folders:
             listing.column(column, "task.label_column")
-        values = zip((row.get(column) for row in listing.rows), listing.places, strict=True)
+        values = zip(listing.cells(column), listing.places, strict=True)
         return [
             None if value in (None, "") else label_name(value, place) for value, place in values
         ]

@@ -38,8 +38,7 @@ class Listing(Records):
         ]
 
     def caption_column(self, name: str | None) -> str:
-        names = _CAPTION_COLUMNS if name in (None, "text") else (str(name),)
-        return next((name for name in names if name in self.columns), names[0])
+        return self.heading(*(_CAPTION_COLUMNS if name in (None, "text") else [str(name)]))
 
     def captions(self, column: str | None) -> list[list[str]]:
         """Each row's captions. The other usual names stand in for the column `text`."""
@@ -62,7 +61,7 @@ class Listing(Records):
 
 def read_table(path: Path, image_column: str | None) -> Listing:
     records = read_records(path)
-    column = image_column or next((c for c in _FILE_COLUMNS if c in records.columns), "file_name")
+    column = image_column or records.heading(*_FILE_COLUMNS)
     names = records.texts(column, "task.image_column")
     places = [records.where(index) for index in range(len(records))]
     return _listing(path, records.rows, _locate(names, places, _beside(path)), places)

@@ -10,7 +10,7 @@ _OF_A_PREDICTION = ("index", "set", "line", "label", "prediction", "confidence",
 
 def carry_over(records: Records, examples: Sequence[Example], used: Collection[str]) -> None:
     """Give each prediction its line, and the columns that are not `used`, such as an id."""
-    taken = {*_OF_A_PREDICTION, *examples[0].row, *used}
+    taken = {*_OF_A_PREDICTION, *examples[0].row, *map(records.heading, used)}
     others = [name for name in records.columns if name not in taken]
     for example, row in zip(examples, records.rows, strict=True):
         example.row.update({k: None if row.get(k) is None else str(row[k]) for k in others})
