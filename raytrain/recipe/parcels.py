@@ -3,11 +3,12 @@
 import io
 import linecache
 import marshal
-import pickle
 import types
 from typing import Any
 
 import cloudpickle
+
+from raytrain.recipe.unpickling import Unpickler
 
 
 class Parcel:
@@ -26,7 +27,7 @@ class Parcel:
     def open(self) -> Any:
         for name, lines in self._sources.items():  # for tracebacks
             linecache.cache.setdefault(name, (len(lines), None, lines, name))
-        return _Opener(io.BytesIO(self.data), self._classes).load()
+        return Unpickler(self.data, self._classes).load()
 
 
 class _Packer(cloudpickle.Pickler):
@@ -48,12 +49,3 @@ class _Packer(cloudpickle.Pickler):
         # cloudpickle would drop the name of its file.
         self.sources[value.co_filename] = linecache.getlines(value.co_filename)
         return marshal.loads, (marshal.dumps(value),)
-
-
-class _Opener(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, classes: list[type]) -> None:
-        super().__init__(file)
-        self._classes = classes
-
-    def persistent_load(self, number: int) -> type:
-        return self._classes[number]

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import xxhash
 
+from raytrain.recipe.unpickling import Unpickler
+
 
 class Frozen:
     """Raises if the value cannot be pickled. Tensors and code are kept beside the pickle."""
@@ -22,7 +24,7 @@ class Frozen:
         )
 
     def thaw(self) -> Any:
-        return _Unpickler(io.BytesIO(self._pickle), _copies(self._apart)).load()
+        return Unpickler(self._pickle, _copies(self._apart)).load()
 
     def digest(self) -> int:
         """The same for equal values, in any process."""
@@ -52,12 +54,3 @@ class _Pickler(pickle.Pickler):
             self._places[id(value)] = len(self.apart)
             self.apart.append(value)
         return self._places[id(value)]
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, apart: list[Any]) -> None:
-        super().__init__(file)
-        self._apart = apart
-
-    def persistent_load(self, place: int) -> Any:
-        return self._apart[place]
