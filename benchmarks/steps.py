@@ -195,10 +195,10 @@ def on_trainer(task, batch_size, tick):
 
 def on_raytrain(task, batch_size, tick, **settings):
     # A replayed step runs none of the task's code, so the stopwatch is put before its batch.
-    def ticking(bench, config, *place, stock=Workbench.training_batches):
+    def ticking(bench, config, start, stock=Workbench.training_batches):
         assert config.micro_batch_size is None, "memory ran out"
         step = None
-        for piece, batch in stock(bench, config, *place):
+        for piece, batch in stock(bench, config, start):
             if step != (step := piece.step):
                 tick()
             yield piece, batch

@@ -10,7 +10,7 @@ from typing import Any
 
 from raytrain.config import Config
 from raytrain.engine import startup
-from raytrain.engine.data.sampler import Piece
+from raytrain.engine.data.sampler import Piece, Sampler
 from raytrain.engine.evaluation import Evaluator, Scores, best_of, flatten, unknown_metric
 from raytrain.engine.learning.contrastive import ContrastiveLearner
 from raytrain.engine.learning.graph import GraphedLearner
@@ -93,7 +93,8 @@ class Training:
         self._group.barrier()  # every rank has read the folder before rank 0 changes it
         record = self._start_recording(resumed) if self._leads else {}
         self._announce()
-        self._holds_shuffle: bool = self._group.share(record.get(HELD_SHUFFLE, False))
+        if isinstance(bench.sampler, Sampler):
+            bench.sampler.holds_shuffle = self._group.share(record.get(HELD_SHUFFLE, False))
         self._pace = Pace(self.config.batch_size, self._group.device, self.log)
         self._gauge = Gauge(self.config, bench.group, self.step, self.best.summary)
         self._started, self._stride = time.monotonic(), 1
@@ -105,9 +106,7 @@ class Training:
     def run(self, until: int | None = None) -> Iterator[Progress]:
         """Train to the end, or to step `until`, yielding wherever the metrics are read."""
         config, until = self.config, until or self.steps
-        batches = self._pace.timed(
-            self._bench.training_batches(config, self.step, self._holds_shuffle)
-        )
+        batches = self._pace.timed(self._bench.training_batches(config, self.step))
         self._epochs = self._bench.epochs(config, self.step)
         with self._running() as after_step:
             while self.step < until and not self.over:

@@ -131,12 +131,9 @@ class Workbench(Bench):
             for name in other_sets(record.get("sketches", {}), self.sketches)
         ]
 
-    def training_batches(
-        self, config: Config, start: int, holds_shuffle: bool = False
-    ) -> Iterator[tuple[Piece, Any]]:
+    def training_batches(self, config: Config, start: int) -> Iterator[tuple[Piece, Any]]:
         """This rank's micro-batches, on the device, from step `start` to the end of the run."""
         if isinstance(self.sampler, Sampler):
-            self.sampler.holds_shuffle = holds_shuffle
             pieces = self.sampler.pieces(config, start, self.group.rank, self.group.size)
             loaded = self.train.batches(pieces, config.seed, self.loader_processes(config))
         else:
