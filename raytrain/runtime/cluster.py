@@ -11,6 +11,7 @@ import ray
 
 from raytrain.config import Config
 from raytrain.errors import RaytrainError
+from raytrain.places import in_job_folder
 from raytrain.runtime import private
 from raytrain.runtime.embedded import embedded_ray, environment, machine_capacity
 from raytrain.runtime.resources import Capacity, place, worker_range
@@ -64,7 +65,8 @@ def placed(config: Config, sweep: bool) -> Iterator[tuple[Config, Capacity]]:
                     sweep,
                 )
         else:
-            stack.enter_context(_directory_kept())
+            if in_job_folder():
+                stack.enter_context(_directory_kept())
             if ours:
                 stack.callback(ray.shutdown)
                 _attach(address)
