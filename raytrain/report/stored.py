@@ -1,5 +1,6 @@
 """A run's history, log and previews, read back for a page."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -77,10 +78,11 @@ def read_log(folder: Folder) -> list[tuple[str, str]]:
 
 def read_previews(folder: Folder) -> "Previews":
     names = (name for name in folder.names(events.FOLDER) if name.startswith(events.PREFIX))
-    files = [folder.read_if_there(f"{events.FOLDER}/{name}") or b"" for name in names]
-    if not any(events.PREVIEW.encode() in content for content in files):
+    files = (folder.read_if_there(f"{events.FOLDER}/{name}") or b"" for name in names)
+    first = next((content for content in files if events.PREVIEW.encode() in content), None)
+    if first is None:
         return {}
 
     from raytrain.output.tensorboard import previews_in
 
-    return previews_in(files)
+    return previews_in(itertools.chain([first], files))
