@@ -1,9 +1,11 @@
 """Spaces and the search itself, with the trials in this process."""
 
 import dataclasses
+import gc
 import math
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -194,6 +196,26 @@ def test_a_space_file_with_every_kind_of_axis(tune, tmp_path):
 
     settings = read_settings(f"{sweep.path}/best.toml")
     assert_same_run(raytrain.fit(settings.pop("task"), storage=tmp_path, **settings), sweep.best)
+
+
+@pytest.mark.parametrize("lrs", [[0.1], [0.1, 0.2, 0.3]], ids=["used once", "used again"])
+def test_a_tasks_data_is_freed_before_the_next_is_set_up(tune, monkeypatch, lrs):
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    made, alive = [], []
+
+    def setup(task):
+        alive.append(sum(data() is not None for data in made))
+        task.data = Cycle()
+        made.append(weakref.ref(task.data))
+
+    monkeypatch.setattr(Regression, "setup", setup)
+    space = {"task.width": {"grid": [2, 3, 4]}, "lr": {"grid": lrs}}
+    tune(Regression(), steps=1, space=space, scheduler="none", minimize="val/loss")
+    assert alive == [0, 0, 0]
+    assert any(one is made for one in gc.get_objects())  # which lists nothing that is frozen
 
 
 def test_tune_domains_and_a_grid_that_runs_each_point_once(tune):

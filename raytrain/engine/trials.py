@@ -16,6 +16,7 @@ from raytrain.engine.learning.schedule import rung_step
 from raytrain.engine.loop import Training
 from raytrain.engine.workbench import Workbench
 from raytrain.engine.worker.blame import tagged_errors
+from raytrain.engine.worker.garbage import Garbage
 from raytrain.engine.worker.group import Group
 from raytrain.engine.worker.process import torch_settings
 from raytrain.errors import InputError, RaytrainError, Regroup, StorageError
@@ -45,6 +46,7 @@ class TrialWorker:
         self._bench: Workbench | None = None
         self._task_settings: dict[str, Any] = {}
         self._training: Training | None = None
+        self._garbage = Garbage()
         self._holds: Any = None
         self._compiled_for: Any = None
         self._last_model: weakref.WeakValueDictionary[int, torch.Tensor] = (
@@ -86,18 +88,16 @@ class TrialWorker:
         return report._replace(seconds=time.monotonic() - began)
 
     def close(self) -> None:
-        """Leaves what set-up made to Python: a whole collection takes longer than a short sweep."""
         self._drop_trial()
-        if self._bench:
-            self._bench = None
-            gc.collect()
-            gc.unfreeze()
+        self._bench = None
+        self._garbage.close()
 
     def _forget(self) -> None:
         """Let go of the task and its data. After an error, they cannot be trusted."""
         if self._bench:
-            self.close()
-            gc.collect()
+            self._drop_trial()
+            self._bench = None
+            self._garbage.task_is_gone()
 
     def _drop_trial(self) -> None:
         self._training = self._holds = None
@@ -139,14 +139,16 @@ class TrialWorker:
         if not all(self._group.gather(bool(same_task) and not self._last_model)):
             bench = None
             self._forget()  # first, so that two datasets are never in memory at once
-        if bench is None:
+        if bench:
+            self._garbage.task_stays()
+        else:
+            self._garbage.before_set_up()
             task = make_task(self._plan.recipe.build(), task_settings)
             # Only the driver knows where a script's class came from: here __main__ is Ray's.
             origin = {key: self._plan.recipe.identity[key] for key in ("reference", "source")}
             bench = self._bench = Workbench(task, identity_of(task) | origin, config, self._group)
             bench.keep_for_reuse()
             self._task_settings = task_settings
-            gc.freeze()  # so that the collection before each trial takes no time
         if self._plan.earlier and not bench.depends_on(job.settings):
             refuse_if_any(self._folder, bench.differences_from(self._plan.earlier))
         folder = trial_folder(self._folder, job.trial)
