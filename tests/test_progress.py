@@ -18,6 +18,7 @@ from raytrain.cli.summaries import describe_run
 from raytrain.config import Config
 from raytrain.engine.measuring.gauge import Gauge
 from raytrain.engine.worker.group import Group
+from raytrain.output.live import showing
 from raytrain.watching import Callback
 
 
@@ -75,7 +76,7 @@ def test_a_terminal_shows_the_run_as_it_goes_and_leaves_standard_output_alone(fi
             if self.step == 7:
                 wait_for(lambda: b"step 6/10" in seen, 60)
                 print("to a pipe")
-                print("[bold]mine[/]", file=sys.stderr)
+                sys.stderr.write("[bold]mine[/]\n")  # a frame may come between print's two writes
 
     with terminal(monkeypatch) as seen, contextlib.redirect_stdout(io.StringIO()) as out:
         fit(Chatty(), steps=10, batch_size=8, name="[red]x")
@@ -86,6 +87,20 @@ def test_a_terminal_shows_the_run_as_it_goes_and_leaves_standard_output_alone(fi
     for words in ("[red]x", "1 x cpu", "checkpoint at step 10", "100%, epoch 2.00", "size_loss="):
         assert words in last
     assert b"\x1b[?" not in seen  # no mode of the terminal is changed
+
+
+def test_a_print_just_as_a_frame_goes_out_takes_it_away(monkeypatch):
+    def flush_and_print():
+        del stream.flush
+        stream.flush()
+        sys.stderr.write("mine\n")
+
+    with terminal(monkeypatch) as seen:
+        stream = sys.stderr
+        stream.flush = flush_and_print
+        with showing(lambda: "picture", wanted=True):
+            wait_for(lambda: b"mine" in seen, 60)
+    assert b"picture\x1b8\x1b[Jmine\r\n" in seen
 
 
 def test_a_terminal_shows_a_sweeps_leaderboard_unless_told_not_to(tune, monkeypatch):

@@ -74,6 +74,9 @@ class _Terminal:
         lines = self._render()[: max(1, self._console.height - 2)]
         room = f"{_DOWN * len(lines)}\x1b[{len(lines)}A"  # scrolls if need be, and keeps the column
         below = "".join(f"\n{line}" for line in lines)
+        # Another thread may print just before the frame or just after it. A lock is no answer: a
+        # loader's process could be forked while it is held.
+        self.drawn = True
         self._write(f"{room}{_SAVE_CURSOR}{below}{_RESTORE_CURSOR}")
         self.drawn = True
 
