@@ -5,6 +5,8 @@ import contextlib
 import os
 import re
 import signal
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -323,6 +325,46 @@ def test_the_safetensors_library_reads_what_is_written(kinds):
         state = {k: v.mT if v.ndim > 1 else v for k, v in state.items()}
         copies = {entry.path: entry.tensor for entry in copier({"x": state})["x"].entries}
         assert_equal(safetensors.torch.load(b"".join(safetensors_blocks(copies))), state)
+
+
+COUNTS_THREADS = """
+import sys, threading, psutil, torch, raytrain
+import pyarrow  # its allocator has a thread
+
+def native():
+    every = {thread.id for thread in psutil.Process().threads()}
+    return every - {thread.native_id for thread in threading.enumerate()}
+
+class Wide(raytrain.Task):
+    def model(self):
+        return torch.nn.Linear(512, 512)
+
+    def dataset(self, split):
+        return torch.utils.data.TensorDataset(torch.ones(8, 512))
+
+    def loss(self, model, batch):
+        if model.training and self.step == 3:
+            print("started:", len(native() - before))
+        return model(batch[0]).square().mean()
+
+    def preview(self, model, batch):
+        return {"weight": model.weight.sigmoid()}
+
+torch.set_num_threads(3)
+torch.ones(512, 512).exp()
+before = native()
+raytrain.fit(
+    Wide(), workers=0, gpus_per_worker=0, storage=sys.argv[1],
+    steps=4, batch_size=8, eval_every=1, checkpoint_every=1,
+)
+"""
+
+
+def test_writing_in_the_background_starts_no_second_team_of_torch_threads(tmp_path):
+    script = tmp_path / "count.py"
+    script.write_text(COUNTS_THREADS)
+    printed = subprocess.check_output([sys.executable, script, tmp_path], text=True)
+    assert re.findall(r"started: (\d+)", printed) == ["0"]
 
 
 def test_init_from_takes_the_best_weights_and_nothing_else(fit, tune):

@@ -38,7 +38,9 @@ class Copier:
     def reserve(self, tensors: Iterable[torch.Tensor]) -> None:
         """Get the memory for these ahead of time, which takes far longer than copying into it."""
         distinct = {_view(tensor): tensor for tensor in tensors}
-        self._owned += [self._allocate(tensor).zero_() for tensor in distinct.values()]
+        for tensor in distinct.values():
+            self._owned.append(self._allocate(tensor))
+            raw_bytes(self._owned[-1]).fill(0)  # by NumPy, as this runs in a background thread
 
     def __call__(self, states: Mapping[str, Any]) -> dict[str, Snapshot]:
         spare = defaultdict(list)

@@ -25,7 +25,9 @@ _SAVING_SHARE = 0.01
 class Recorder:
     """Metrics and checkpoints have a thread each, so a long upload does not hold up the log.
 
-    An error in either is raised by the next call.
+    An error in either is raised by the next call. Neither may compute with torch: it would start
+    OpenMP threads of its own, and once those outnumber the cores, the ones that train go to sleep
+    after every operation.
     """
 
     def __init__(
