@@ -10,6 +10,7 @@ import shlex
 import signal
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import quote
@@ -266,8 +267,16 @@ def test_a_failed_upload_leaves_no_stump(server, bucket, storage, monkeypatch, s
     assert not Folder(storage).exists("file")
 
 
-def test_ctrl_c_does_not_cut_an_upload_short(server, storage):
-    main = threading.main_thread().ident
+@pytest.mark.parametrize("seconds_to_start", [0, 0.5])
+def test_ctrl_c_does_not_cut_an_upload_short(server, storage, monkeypatch, seconds_to_start):
+    main, start = threading.main_thread().ident, threading.Thread.start
+
+    def start_and_lag(thread):  # on a busy machine, a new thread gets ahead of its starter
+        start(thread)
+        if threading.get_ident() == main:
+            time.sleep(seconds_to_start)
+
+    monkeypatch.setattr(threading.Thread, "start", start_and_lag)
     server.fault = lambda r: "uploads" in r.query and signal.pthread_kill(main, signal.SIGINT)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

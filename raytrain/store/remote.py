@@ -66,6 +66,7 @@ def upload(fs: pafs.FileSystem, path: str, blocks: Sequence[pa.Buffer]) -> None:
     if threading.current_thread() is not threading.main_thread():
         return _upload(fs, path, blocks)
     with ThreadPoolExecutor(1) as thread:
+        thread.submit(lambda: None)  # the pool would not wait for a thread that Ctrl-C met starting
         return thread.submit(_upload, fs, path, blocks).result()
 
 
